@@ -1,0 +1,103 @@
+//! One AnyTLS server. Two equal nodes can share a pool, which is how a reload keeps sessions.
+
+use std::fmt;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::pki_types::{CertificateDer, ServerName};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub name: Arc<str>,
+    /// A host name, or an IP address without brackets.
+    pub server: String,
+    pub port: u16,
+    pub password: Secret,
+    pub udp: bool,
+    /// The `client` value of the Settings frame.
+    pub client_metadata: String,
+    pub ip_version: IpVersion,
+    pub tls: TlsOptions,
+    pub pool: PoolOptions,
+    pub socket: SocketOptions,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TlsOptions {
+    /// Sent as SNI, unless it is an address, and checked against the certificate.
+    pub server_name: ServerName<'static>,
+    pub alpn: Vec<String>,
+    pub trust: Trust,
+}
+
+/// What makes a server's certificate acceptable.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Trust {
+    SystemRoots,
+    /// The certificates of `ca-file`.
+    Roots(Arc<[CertificateDer<'static>]>),
+    /// The SHA-256 of a certificate that the server must present.
+    Pin([u8; 32]),
+    Anything,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolOptions {
+    pub idle_check_interval: Duration,
+    pub idle_timeout: Duration,
+    /// Spares to keep; `None` follows demand.
+    pub min_idle: Option<usize>,
+    pub max_sessions: usize,
+    pub reuse: bool,
+}
+
+impl Default for PoolOptions {
+    fn default() -> Self {
+        Self {
+            idle_check_interval: Duration::from_secs(30),
+            idle_timeout: Duration::from_secs(30),
+            min_idle: None,
+            max_sessions: 512,
+            reuse: true,
+        }
+    }
+}
+
+/// Applied to outgoing sockets, for multi-WAN routers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SocketOptions {
+    pub routing_mark: Option<NonZeroU32>,
+    pub interface: Option<String>,
+}
+
+/// Which of a server's addresses to dial.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IpVersion {
+    #[default]
+    Dual,
+    V4,
+    V6,
+    PreferV4,
+    PreferV6,
+}
+
+/// Text that must never be printed.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self(text.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}

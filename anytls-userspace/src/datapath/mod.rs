@@ -1,0 +1,1 @@
+//! Loads the eBPF programs and keeps the kernel side in step with the config.

@@ -1,0 +1,3 @@
+//! Developer commands, one module each, and the test lab. None of this ships.
+
+pub mod shell;
