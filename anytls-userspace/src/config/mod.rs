@@ -1,24 +1,38 @@
-//! The YAML file, parsed once into types that cannot be invalid.
+//! The YAML file, parsed once into types that cannot be invalid. Each section has a file.
 
+mod error;
+mod lan;
+mod link;
 mod node;
+mod proxies;
+pub mod reader;
 mod rule;
+mod rules;
 
+use std::path::Path;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+pub use error::{Error, Warnings, closest, quote};
+pub use lan::Lan;
 pub use node::{IpVersion, Node, PoolOptions, Secret, SocketOptions, TlsOptions, Trust};
+pub use proxies::{NodeDefaults, NodeReader, Origin};
+use reader::{Document, Table, Value};
 pub use rule::{Condition, Rule, Target};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub lan: Option<Lan>,
     pub on_failure: OnFailure,
-    pub log_level: tracing::level_filters::LevelFilter,
+    pub log_level: LevelFilter,
+    /// How long a UDP flow may be silent in both directions.
+    pub udp_timeout: Duration,
+    /// Already applied to `nodes`. Its `socket` is also for flows that the daemon sends direct.
+    pub defaults: NodeDefaults,
     pub nodes: Vec<Node>,
     /// Never empty: the last rule matches everything.
     pub rules: Vec<Rule>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lan {
-    pub interfaces: Vec<String>,
 }
 
 /// What happens to LAN traffic while the daemon is not running.
@@ -27,4 +41,93 @@ pub enum OnFailure {
     #[default]
     Direct,
     Block,
+}
+
+#[derive(Debug)]
+pub struct Loaded {
+    pub config: Config,
+    pub warnings: Vec<String>,
+}
+
+pub fn load(path: &Path) -> Result<Loaded, Error> {
+    reader::read_file(path, reader::MAX_BYTES)
+        .and_then(reader::decode)
+        .and_then(|text| parse(&text, path.parent().unwrap_or(Path::new(""))))
+        .map_err(|error| error.in_file(path))
+}
+
+/// Relative paths in `text` start from `base_dir`.
+pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
+    let document = Document::parse(text)?;
+    let mut top = document.root().table()?;
+    let mut warnings = Warnings::default();
+
+    let lan = top.read("lan", lan::read)?;
+    let on_failure = top.read("on-failure", on_failure)?.unwrap_or_default();
+    let log_level = top.read("log-level", log_level)?;
+    let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
+    let defaults = NodeDefaults::default().overridden(&mut top)?;
+    let proxies = top.get("proxies");
+    let rules = top.get("rules");
+    // Every section has been asked for by now. A misspelt one explains what would fail below.
+    check_unknown(&top, &mut warnings)?;
+
+    let mut reader = NodeReader {
+        defaults: &defaults,
+        origin: Origin::Local(base_dir),
+        warnings: &mut warnings,
+    };
+    let nodes = proxies.map(|section| reader.section(section)).transpose()?;
+    let nodes = nodes.unwrap_or_default();
+    if nodes.is_empty() {
+        let error = Error::new("no node is configured yet");
+        return Err(error.fix("add your AnyTLS server or its anytls:// link under `proxies`"));
+    }
+    let names: Vec<_> = nodes.iter().map(|node| node.name.clone()).collect();
+    let rules = rules::read(rules, &names, &mut warnings)?;
+    if lan.is_none() {
+        return Err(Error::new("`lan` is missing, so there is nothing to serve").fix(lan::EXAMPLE));
+    }
+
+    let config = Config {
+        lan,
+        on_failure,
+        log_level: log_level.unwrap_or(LevelFilter::INFO),
+        udp_timeout: udp_timeout.unwrap_or(Duration::from_mins(5)),
+        defaults,
+        nodes,
+        rules,
+    };
+    let warnings = warnings.into_lines();
+    Ok(Loaded { config, warnings })
+}
+
+fn on_failure(value: Value<'_>) -> Result<OnFailure, Error> {
+    value.choice(&[("direct", OnFailure::Direct), ("block", OnFailure::Block)])
+}
+
+fn log_level(value: Value<'_>) -> Result<LevelFilter, Error> {
+    value.choice(&[
+        ("silent", LevelFilter::OFF),
+        ("error", LevelFilter::ERROR),
+        ("warning", LevelFilter::WARN),
+        ("warn", LevelFilter::WARN),
+        ("info", LevelFilter::INFO),
+        ("debug", LevelFilter::DEBUG),
+        ("trace", LevelFilter::TRACE),
+    ])
+}
+
+/// Files made for other programs, and keys that only hold anchors, must still load.
+fn check_unknown(top: &Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
+    for key in top.unknown() {
+        match key.name() {
+            _ if key.suggestion.is_some() => return Err(key.error()),
+            "proxy" | "Proxy" | "nodes" => return Err(key.error().fix("did you mean `proxies`?")),
+            "interfaces" => return Err(key.error().fix("indent it under `lan`")),
+            name if name.starts_with("x-") => {}
+            name => warnings.about(name, "these top-level keys are ignored"),
+        }
+    }
+    Ok(())
 }

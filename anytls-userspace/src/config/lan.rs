@@ -1,0 +1,44 @@
+//! The `lan` section.
+
+use super::Error;
+use super::reader::Value;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lan {
+    pub interfaces: Vec<String>,
+}
+
+pub(super) const EXAMPLE: &str = "write `lan: {interfaces: [br-lan]}`, with your LAN's interface";
+const MAX_INTERFACES: usize = 64;
+
+pub(super) fn read(section: Value<'_>) -> Result<Lan, Error> {
+    let mut table = section.table().map_err(|error| error.fix(EXAMPLE))?;
+    let list = table.require("interfaces")?;
+    table.finish()?;
+
+    let mut interfaces = Vec::new();
+    for entry in list.list()? {
+        let name = interface_name(entry)?;
+        if !interfaces.contains(&name) {
+            interfaces.push(name);
+        }
+        if interfaces.len() > MAX_INTERFACES {
+            return Err(entry.error(format!("more than {MAX_INTERFACES} interfaces")));
+        }
+    }
+    if interfaces.is_empty() {
+        return Err(list.error("names no interface").fix(EXAMPLE));
+    }
+    Ok(Lan { interfaces })
+}
+
+/// A name that Linux would accept.
+pub(super) fn interface_name(value: Value<'_>) -> Result<String, Error> {
+    let name = value.word()?;
+    let is_odd = |c: char| c.is_whitespace() || c.is_control() || "/:,".contains(c);
+    if name.len() > 15 || name.contains(is_odd) {
+        let error = value.error("expected one interface name of at most 15 bytes");
+        return Err(error.fix("`ip link` lists the names"));
+    }
+    Ok(name.into())
+}

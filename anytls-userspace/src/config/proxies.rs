@@ -1,0 +1,329 @@
+//! The `proxies` section, and single nodes wherever they come from.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+
+use super::reader::{self, Table, Value};
+use super::{Error, Warnings, lan, link, quote};
+use super::{IpVersion, Node, PoolOptions, Secret, SocketOptions, Target, TlsOptions, Trust};
+
+/// Settings that the top level gives every node and that each node may override.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeDefaults {
+    pub client_metadata: String,
+    pub ip_version: IpVersion,
+    pub pool: PoolOptions,
+    pub socket: SocketOptions,
+}
+
+impl Default for NodeDefaults {
+    fn default() -> Self {
+        Self {
+            client_metadata: concat!("anytls-gateway/", env!("CARGO_PKG_VERSION")).into(),
+            ip_version: IpVersion::default(),
+            pool: PoolOptions::default(),
+            socket: SocketOptions::default(),
+        }
+    }
+}
+
+impl NodeDefaults {
+    /// These settings with the keys of `table` applied.
+    pub fn overridden(&self, table: &mut Table<'_>) -> Result<Self, Error> {
+        let mut new = self.clone();
+        if let Some(value) = table.get("client-metadata") {
+            new.client_metadata = value.text()?.into();
+            if new.client_metadata.len() > 255 || new.client_metadata.contains(char::is_control) {
+                return Err(value.error("expected one line of at most 255 bytes"));
+            }
+        }
+        if let Some(value) = table.get("ip-version") {
+            new.ip_version = value.choice(&[
+                ("dual", IpVersion::Dual),
+                ("ipv4", IpVersion::V4),
+                ("ipv6", IpVersion::V6),
+                ("ipv4-prefer", IpVersion::PreferV4),
+                ("ipv6-prefer", IpVersion::PreferV6),
+            ])?;
+        }
+        if let Some(value) = table.get("routing-mark") {
+            new.socket.routing_mark = NonZeroU32::new(value.number(0..=u32::MAX)?);
+        }
+        if let Some(value) = table.get("interface-name") {
+            new.socket.interface = match value.text()?.trim() {
+                "" => None,
+                _ => Some(lan::interface_name(value)?),
+            };
+        }
+
+        let pool = &mut new.pool;
+        for (key, setting) in [
+            ("idle-session-check-interval", &mut pool.idle_check_interval),
+            ("idle-session-timeout", &mut pool.idle_timeout),
+        ] {
+            // Generated files write 0 for "the default".
+            let seconds = table.read(key, |value| value.seconds(0..=86_400))?;
+            *setting = seconds.filter(|s| !s.is_zero()).unwrap_or(*setting);
+        }
+        if let Some(value) = table.get("max-sessions") {
+            pool.max_sessions = value.number(1..=MAX_SESSIONS)?;
+            pool.min_idle = pool.min_idle.map(|idle| idle.min(pool.max_sessions));
+        }
+        if let Some(value) = table.get("min-idle-session") {
+            pool.min_idle = Some(value.number(0..=pool.max_sessions)?);
+        }
+        if let Some(value) = table.get("disable-reuse") {
+            pool.reuse = !value.boolean()?;
+        }
+        Ok(new)
+    }
+}
+
+/// Reads nodes from the user's file or from a subscription.
+pub struct NodeReader<'a> {
+    pub defaults: &'a NodeDefaults,
+    pub origin: Origin<'a>,
+    pub warnings: &'a mut Warnings,
+}
+
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    /// The user wrote it: paths start from this folder, and an unknown key is an error.
+    Local(&'a Path),
+    /// A provider wrote it: it may name no file, and unknown keys are ignored.
+    Downloaded,
+}
+
+impl NodeReader<'_> {
+    pub(super) fn section(&mut self, section: Value<'_>) -> Result<Vec<Node>, Error> {
+        let mut nodes = Vec::new();
+        let mut names = HashSet::new();
+        for entry in section.list()? {
+            let node = self.entry(entry)?;
+            if Target::built_in(&node.name).is_some_and(|it| it.name() == &*node.name) {
+                let error = entry.error(format!("{} is a built-in target", quote(&node.name)));
+                return Err(error.fix("give the node another name"));
+            }
+            if !names.insert(node.name.clone()) {
+                let error = entry.error(format!("two nodes are named {}", quote(&node.name)));
+                return Err(error.fix("rename one of them"));
+            }
+            nodes.push(node);
+        }
+        Ok(nodes)
+    }
+
+    /// One entry of a `proxies` list: a table or a link.
+    pub fn entry(&mut self, entry: Value<'_>) -> Result<Node, Error> {
+        if entry.is_table() {
+            return self.table(entry.table()?);
+        }
+        self.link(entry.text()?).map_err(|error| entry.place(error))
+    }
+
+    pub fn link(&mut self, link: &str) -> Result<Node, Error> {
+        let document = link::to_document(link)?;
+        self.table(document.root().table()?).map_err(|error| {
+            let prefix = match error.key() {
+                "" => String::new(),
+                key => format!("the link's {key}: "),
+            };
+            error.prefixed(&prefix).at(None, String::new())
+        })
+    }
+
+    pub fn table(&mut self, mut table: Table<'_>) -> Result<Node, Error> {
+        refuse_unsupported(&mut table)?;
+        let server = host(table.require("server")?)?;
+        let port = table.require("port")?.number(1..=u16::MAX)?;
+        let name = match table.get_verbatim("name").map(Value::text).transpose()? {
+            Some(name) if !name.trim().is_empty() => name.trim().to_owned(),
+            _ => format!("{}:{port}", server.to_str()),
+        };
+        let password = password(&mut table)?;
+        let udp = table.read("udp", Value::boolean)?.unwrap_or(true);
+        let settings = self.defaults.overridden(&mut table)?;
+        let tls = TlsOptions {
+            server_name: match filled(&mut table, "sni").or(filled(&mut table, "servername")) {
+                Some(value) => host(value)?,
+                None => server.clone(),
+            },
+            alpn: table.read("alpn", alpn)?.unwrap_or_default(),
+            trust: self.trust(&mut table, &name)?,
+        };
+        self.note_ignored(&mut table, &name)?;
+        if matches!(self.origin, Origin::Local(_)) {
+            table.finish()?;
+        }
+        Ok(Node {
+            name: name.into(),
+            server: server.to_str().into_owned(),
+            port,
+            password,
+            udp,
+            client_metadata: settings.client_metadata,
+            ip_version: settings.ip_version,
+            tls,
+            pool: settings.pool,
+            socket: settings.socket,
+        })
+    }
+
+    fn trust(&mut self, table: &mut Table<'_>, name: &str) -> Result<Trust, Error> {
+        let skip = table.read("skip-cert-verify", Value::boolean)? == Some(true);
+        match (filled(table, "fingerprint"), filled(table, "ca-file")) {
+            (Some(_), Some(file)) => Err(file
+                .error("`fingerprint` already says which certificate to accept")
+                .fix("remove one of the two")),
+            // Providers pair a pin with `skip-cert-verify`, and the pin is what they mean.
+            (Some(value), None) => pin(value).map(Trust::Pin),
+            (None, _) if skip => {
+                self.warnings.about(name, UNVERIFIED);
+                Ok(Trust::Anything)
+            }
+            (None, Some(file)) => match self.origin {
+                Origin::Local(folder) => roots(file, folder),
+                Origin::Downloaded => Err(file.error("a subscription may not name a local file")),
+            },
+            (None, None) => Ok(Trust::SystemRoots),
+        }
+    }
+
+    fn note_ignored(&mut self, table: &mut Table<'_>, name: &str) -> Result<(), Error> {
+        if let Some(value) = filled(table, "client-fingerprint")
+            && !value.word()?.eq_ignore_ascii_case("none")
+        {
+            self.warnings.about(name, NO_IMITATION);
+        }
+        for key in ["tfo", "mptcp"] {
+            if table.read(key, Value::boolean)? == Some(true) {
+                let message = format!("`{key}` is ignored, and these nodes use ordinary TCP");
+                self.warnings.about(name, &message);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Options without which the node cannot be reached, or would be reached less safely than asked.
+fn refuse_unsupported(table: &mut Table<'_>) -> Result<(), Error> {
+    if let Some(value) = table.get("type")
+        && !value.word()?.eq_ignore_ascii_case("anytls")
+    {
+        let error = value.error(format!(
+            "the type {} is not supported",
+            quote(value.word()?)
+        ));
+        return Err(error.fix("only `anytls` is").unsupported());
+    }
+    for (key, feature) in [
+        ("reality-opts", "REALITY"),
+        ("ech-opts", "Encrypted Client Hello"),
+        ("shadow-tls-opts", "ShadowTLS"),
+        ("restls-opts", "Restls"),
+        ("jls-opts", "JLS"),
+        ("smux", "`smux`"),
+        ("certificate", "a client certificate"),
+        ("private-key", "a client certificate"),
+        ("name-cert-verify", "`name-cert-verify`"),
+        ("dialer-proxy", "`dialer-proxy`"),
+    ] {
+        let Some(value) = filled(table, key) else {
+            continue;
+        };
+        if value.is_table() {
+            let mut options = value.table()?;
+            let switch = options.get("enable").or(options.get("enabled"));
+            let enabled = switch.map(Value::boolean).transpose()?;
+            if enabled == Some(false) || options.entries().next().is_none() {
+                continue;
+            }
+        }
+        let error = value.error(format!("{feature} is not supported"));
+        return Err(error.fix("use a node that does not need it").unsupported());
+    }
+    Ok(())
+}
+
+/// Generated files write `""` for an option that is not set.
+fn filled<'a>(table: &mut Table<'a>, key: &'static str) -> Option<Value<'a>> {
+    let is_blank = |value: &Value<'_>| value.text().is_ok_and(|text| text.trim().is_empty());
+    table.get(key).filter(|value| !is_blank(value))
+}
+
+fn password(table: &mut Table<'_>) -> Result<Secret, Error> {
+    let value = table.get_verbatim("password");
+    let value = value.ok_or_else(|| table.missing("password"))?;
+    match value.text()? {
+        "" => Err(value
+            .error("is empty")
+            .fix("put the password in quotes if it starts with `#` or `&`")),
+        text => Ok(Secret::new(text)),
+    }
+}
+
+fn host(value: Value<'_>) -> Result<ServerName<'static>, Error> {
+    let text = value.word()?;
+    let bare = text.strip_prefix('[').and_then(|t| t.strip_suffix(']'));
+    if let Ok(address) = bare.unwrap_or(text).parse::<IpAddr>() {
+        return Ok(address.into());
+    }
+    ServerName::try_from(text.to_owned()).map_err(|_| {
+        let error = value.error("expected a host name or an IP address");
+        error.fix("leave out any scheme, port or path, and write other alphabets as `xn--` names")
+    })
+}
+
+fn alpn(value: Value<'_>) -> Result<Vec<String>, Error> {
+    let mut protocols = Vec::new();
+    for entry in value.list()? {
+        let names = entry.text()?.split(',').map(str::trim);
+        protocols.extend(names.filter(|name| !name.is_empty()).map(String::from));
+    }
+    if protocols.len() > 16 || protocols.iter().any(|name| name.len() > 255) {
+        return Err(value.error("expected at most 16 names of at most 255 bytes"));
+    }
+    Ok(protocols)
+}
+
+fn pin(value: Value<'_>) -> Result<[u8; 32], Error> {
+    let digits = value.word()?.chars().filter(|c| !matches!(c, ':' | ' '));
+    let digits: Option<Vec<u8>> = digits.map(|c| c.to_digit(16)?.try_into().ok()).collect();
+    match digits {
+        Some(digits) if digits.len() == 64 => Ok(std::array::from_fn(|index| {
+            (digits[2 * index] << 4) | digits[2 * index + 1]
+        })),
+        _ => Err(value
+            .error("expected the certificate's SHA-256, as 64 hexadecimal digits")
+            .fix("a browser's name belongs in `client-fingerprint`")),
+    }
+}
+
+fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {
+    let path = folder.join(value.word()?);
+    let name = quote(&path.to_string_lossy());
+    let pem = reader::read_file(&path, MAX_CA_BYTES)
+        .map_err(|error| value.place(error.prefixed(&format!("{name}: "))))?;
+    let pem = pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem);
+    let roots: Vec<_> = CertificateDer::pem_slice_iter(pem)
+        .collect::<Result<_, _>>()
+        .unwrap_or_default();
+    let (usable, _) = rustls::RootCertStore::empty().add_parsable_certificates(roots.clone());
+    if usable == 0 {
+        let error = value.error(format!("{name} holds no valid certificate"));
+        return Err(error.fix("it must be PEM text with a `BEGIN CERTIFICATE` line"));
+    }
+    Ok(Trust::Roots(roots.into()))
+}
+
+const MAX_SESSIONS: usize = 16_384;
+const MAX_CA_BYTES: usize = 1 << 20;
+const UNVERIFIED: &str = "`skip-cert-verify` lets anyone on the path pose as these nodes and read \
+    their traffic (`fingerprint` or `ca-file` would not)";
+const NO_IMITATION: &str =
+    "`client-fingerprint` is ignored, and the TLS handshake imitates no browser for these nodes";
