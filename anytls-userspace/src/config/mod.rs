@@ -8,6 +8,8 @@ mod proxies;
 pub mod reader;
 mod rule;
 mod rules;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 use std::time::Duration;
