@@ -1,3 +1,4 @@
 //! Developer commands, one module each, and the test lab. None of this ships.
 
+pub mod lab;
 pub mod shell;

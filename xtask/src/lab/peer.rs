@@ -1,0 +1,182 @@
+//! sing-box and mihomo: as independent servers, and as gateways to compare with.
+
+use std::fs;
+use std::ops::Deref;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::{
+    Dual, Host, LAN_INTERFACE, Lab, NODE_NAME, NODE_PORT, Node, PASSWORD, Process, tools,
+    wait_until,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peer {
+    SingBox,
+    Mihomo,
+}
+
+/// An AnyTLS server on the internet, on both families.
+pub struct PeerServer {
+    process: Process,
+    node: Node,
+}
+
+/// A tproxy gateway on the router. Its rules go when it is dropped.
+pub struct PeerGateway {
+    process: Process,
+    router: Host,
+}
+
+impl Lab {
+    pub fn peer_server(&self, peer: Peer) -> PeerServer {
+        let address = self.next_server_address();
+        let dir = self.dir().join(format!("server-{}", address.v4));
+        let identity = self.ca.issue(&[NODE_NAME]);
+        let (certificate, key) = (dir.join("certificate.pem"), dir.join("key.pem"));
+        fs::create_dir_all(&dir)
+            .and_then(|()| fs::write(&certificate, identity.certificate_pem()))
+            .and_then(|()| fs::write(&key, identity.key_pem()))
+            .expect("a writable lab folder");
+
+        let config = peer.server_config(address, &certificate, &key);
+        let process = peer.start(&self.internet, &dir, &config);
+        for address in address {
+            let filter = format!("-lt src '[{address}]:{NODE_PORT}'");
+            wait_listening(&process, &self.internet, &filter);
+        }
+        let node = Node::new(address, self.ca.path());
+        PeerServer { process, node }
+    }
+
+    /// Sends the LAN's TCP and UDP for far IPv4 addresses through `node`.
+    pub fn peer_gateway(&self, peer: Peer, node: &Node) -> PeerGateway {
+        let dir = self.dir().join(format!("gateway-{peer:?}"));
+        fs::create_dir_all(&dir).expect("a writable lab folder");
+        let process = peer.start(&self.router, &dir, &peer.gateway_config(node, self));
+        for protocol in ['t', 'u'] {
+            let filter = format!("-l{protocol} sport {TPROXY_PORT}");
+            wait_listening(&process, &self.router, &filter);
+        }
+        let router = self.router.clone();
+        router.ip("rule add fwmark 1 table 100\nroute add local 0.0.0.0/0 dev lo table 100");
+        router.nft(&format!(
+            "table ip peer {{
+                chain capture {{
+                    type filter hook prerouting priority mangle
+                    iifname {LAN_INTERFACE} ip daddr 203.0.113.0/24 meta l4proto {{ tcp, udp }} \
+                    tproxy to :{TPROXY_PORT} meta mark set 1 accept
+                }}
+            }}"
+        ));
+        PeerGateway { process, router }
+    }
+}
+
+impl Peer {
+    pub const ALL: [Self; 2] = [Self::SingBox, Self::Mihomo];
+
+    /// Runs it with any config; JSON is YAML too. `dir` is its working folder.
+    pub fn start(self, host: &Host, dir: &Path, config: &Value) -> Process {
+        let path = dir.join("config.json");
+        fs::write(&path, config.to_string()).expect("a writable folder");
+        let (dir, path) = (dir.to_string_lossy(), path.to_string_lossy());
+        match self {
+            Self::SingBox => host.spawn(tools::sing_box(), &["run", "-D", &dir, "-c", &path]),
+            Self::Mihomo => host.spawn(tools::mihomo(), &["-d", &dir, "-f", &path]),
+        }
+    }
+
+    fn server_config(self, address: Dual, certificate: &Path, key: &Path) -> Value {
+        let listeners = address.into_iter().map(|address| match self {
+            Self::SingBox => json!({
+                "type": "anytls", "listen": address, "listen_port": NODE_PORT,
+                "users": [{"password": PASSWORD}],
+                "tls": {"enabled": true, "certificate_path": certificate, "key_path": key},
+            }),
+            Self::Mihomo => json!({
+                "name": address, "type": "anytls", "listen": address, "port": NODE_PORT,
+                "users": {"lab": PASSWORD}, "certificate": certificate, "private-key": key,
+            }),
+        });
+        let listeners: Vec<Value> = listeners.collect();
+        match self {
+            Self::SingBox => json!({
+                "log": {"level": "error"},
+                "inbounds": listeners,
+                // By default it refuses to send a datagram that needs fragments.
+                "outbounds": [{"type": "direct", "udp_fragment": true}],
+            }),
+            Self::Mihomo => json!({
+                "log-level": "error", "ipv6": true, "mode": "direct", "listeners": listeners,
+            }),
+        }
+    }
+
+    fn gateway_config(self, node: &Node, lab: &Lab) -> Value {
+        let (server, ca) = (node.endpoint(), lab.ca.path());
+        match self {
+            Self::SingBox => json!({
+                "log": {"level": "error"},
+                "inbounds": [{"type": "tproxy", "listen": "0.0.0.0", "listen_port": TPROXY_PORT}],
+                "outbounds": [{
+                    "type": "anytls", "server": server.ip(), "server_port": server.port(),
+                    "password": PASSWORD,
+                    "tls": {"enabled": true, "server_name": NODE_NAME, "certificate_path": ca},
+                }],
+            }),
+            Self::Mihomo => json!({
+                "log-level": "error", "tproxy-port": TPROXY_PORT, "allow-lan": true,
+                "find-process-mode": "off",
+                "tls": {"custom-certifactes": [fs::read_to_string(ca).expect("the authority")]},
+                "proxies": [{
+                    "name": "node", "type": "anytls", "server": server.ip(), "port": server.port(),
+                    "password": PASSWORD, "sni": NODE_NAME, "udp": true,
+                }],
+                "rules": ["MATCH,node"],
+            }),
+        }
+    }
+}
+
+impl PeerServer {
+    pub fn node(&self) -> Node {
+        self.node.clone()
+    }
+}
+
+impl Deref for PeerServer {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl Deref for PeerGateway {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl Drop for PeerGateway {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.router.nft("delete table ip peer");
+            self.router
+                .ip("rule del fwmark 1 table 100\nroute flush table 100");
+        }
+    }
+}
+
+fn wait_listening(process: &Process, host: &Host, filter: &str) {
+    wait_until("a peer to listen", || {
+        assert_eq!(process.exit_status(), None, "the peer ended");
+        !host.ss(filter).is_empty()
+    });
+}
+
+const TPROXY_PORT: u16 = 7893;
