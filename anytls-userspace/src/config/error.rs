@@ -59,7 +59,7 @@ impl Error {
         &self.place.key
     }
 
-    pub(super) fn prefixed(mut self, prefix: &str) -> Self {
+    pub fn prefixed(mut self, prefix: &str) -> Self {
         self.cause.insert_str(0, prefix);
         self
     }

@@ -1,12 +1,15 @@
 //! The YAML file, parsed once into types that cannot be invalid. Each section has a file.
 
+mod condition;
 mod error;
 mod lan;
 mod link;
+mod name_pattern;
 mod node;
 mod proxies;
 pub mod reader;
 mod rule;
+mod rule_providers;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -16,12 +19,16 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
+pub use condition::{Condition, End, Network, parse_mac};
 pub use error::{Error, Warnings, closest, quote};
 pub use lan::Lan;
+pub use name_pattern::NamePattern;
 pub use node::{IpVersion, Node, PoolOptions, Secret, SocketOptions, TlsOptions, Trust};
 pub use proxies::{NodeDefaults, NodeReader, Origin};
 use reader::{Document, Table, Value};
-pub use rule::{Condition, Rule, Target};
+pub use rule::{Mode, Rule, Target};
+pub use rule_providers::{Behavior, ListDownload, ListSource, MAX_LIST_BYTES, RuleProvider};
+pub use rules::Rules;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -33,8 +40,7 @@ pub struct Config {
     /// Already applied to `nodes`. Its `socket` is also for flows that the daemon sends direct.
     pub defaults: NodeDefaults,
     pub nodes: Vec<Node>,
-    /// Never empty: the last rule matches everything.
-    pub rules: Vec<Rule>,
+    pub rules: Rules,
 }
 
 /// What happens to LAN traffic while the daemon is not running.
@@ -70,7 +76,7 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
     let defaults = NodeDefaults::default().overridden(&mut top)?;
     let proxies = top.get("proxies");
-    let rules = top.get("rules");
+    let rules = rules::Sections::take(&mut top)?;
     // Every section has been asked for by now. A misspelt one explains what would fail below.
     check_unknown(&top, &mut warnings)?;
 
@@ -86,7 +92,7 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
         return Err(error.fix("add your AnyTLS server or its anytls:// link under `proxies`"));
     }
     let names: Vec<_> = nodes.iter().map(|node| node.name.clone()).collect();
-    let rules = rules::read(rules, &names, &mut warnings)?;
+    let rules = rules.read(&names, lan.as_ref(), base_dir, &mut warnings)?;
     if lan.is_none() {
         return Err(Error::new("`lan` is missing, so there is nothing to serve").fix(lan::EXAMPLE));
     }
@@ -124,8 +130,10 @@ fn log_level(value: Value<'_>) -> Result<LevelFilter, Error> {
 fn check_unknown(top: &Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
     for key in top.unknown() {
         match key.name() {
+            "proxy" | "Proxy" | "node" | "nodes" => {
+                return Err(key.error().fix("did you mean `proxies`?"));
+            }
             _ if key.suggestion.is_some() => return Err(key.error()),
-            "proxy" | "Proxy" | "nodes" => return Err(key.error().fix("did you mean `proxies`?")),
             "interfaces" => return Err(key.error().fix("indent it under `lan`")),
             name if name.starts_with("x-") => {}
             name => warnings.about(name, "these top-level keys are ignored"),

@@ -1,23 +1,97 @@
-//! The `rules` section.
+//! `rules`, and the other top-level keys that decide where a flow goes.
 
-use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ipnet::IpNet;
+use super::condition::Parts;
+use super::reader::{Table, Value};
+use super::{Condition, Error, Lan, Mode, Rule, RuleProvider, Target, Warnings};
+use super::{closest, quote, rule_providers};
 
-use super::reader::Value;
-use super::{Condition, Error, Rule, Target, Warnings, closest, quote};
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rules {
+    /// Never empty: the last rule matches everything.
+    pub list: Arc<[Rule]>,
+    pub providers: Vec<RuleProvider>,
+    pub geosite: PathBuf,
+    pub geoip: PathBuf,
+    pub mode: Mode,
+    /// Where everything goes in [`Mode::Global`].
+    pub global: Target,
+    /// Whether web flows to addresses that no DNS answer has named go to the daemon.
+    pub sniff_unknown: Option<bool>,
+}
 
-/// `proxies` holds every name that a rule may send flows to. Without rules, the first gets all.
-pub(super) fn read(
+/// The keys, fetched before the names that they refer to are known.
+pub(super) struct Sections<'a> {
+    rules: Option<Value<'a>>,
+    providers: Option<Value<'a>>,
+    geodata: Option<Value<'a>>,
+    mode: Mode,
+    sniff_unknown: Option<bool>,
+}
+
+impl<'a> Sections<'a> {
+    pub fn take(top: &mut Table<'a>) -> Result<Self, Error> {
+        let mode = top.read("mode", |value| value.choice(&Mode::NAMES))?;
+        Ok(Self {
+            rules: top.get("rules"),
+            providers: top.get("rule-providers"),
+            geodata: top.get("geodata"),
+            mode: mode.unwrap_or_default(),
+            sniff_unknown: top.read("sniff-unknown", Value::boolean)?,
+        })
+    }
+
+    /// `proxies` holds every name that a rule may send flows to. Without rules, the first gets all.
+    pub fn read(
+        self,
+        proxies: &[Arc<str>],
+        lan: Option<&Lan>,
+        base_dir: &Path,
+        warnings: &mut Warnings,
+    ) -> Result<Rules, Error> {
+        let check_proxy = |name: &str| Ok(target(name, proxies)?.name().into());
+        let providers = match self.providers {
+            Some(section) => rule_providers::read(section, base_dir, check_proxy)?,
+            None => Vec::new(),
+        };
+        let names = Names {
+            proxies,
+            providers: &providers,
+            interfaces: lan.map_or(&[], |lan| &lan.interfaces),
+        };
+        let list = list(self.rules, &names, warnings)?;
+        let (geosite, geoip) = geodata(self.geodata, base_dir)?;
+        Ok(Rules {
+            global: global(&list, proxies),
+            list: list.into(),
+            providers,
+            geosite,
+            geoip,
+            mode: self.mode,
+            sniff_unknown: self.sniff_unknown,
+        })
+    }
+}
+
+/// What a rule may refer to.
+struct Names<'a> {
+    proxies: &'a [Arc<str>],
+    providers: &'a [RuleProvider],
+    interfaces: &'a [String],
+}
+
+fn list(
     section: Option<Value<'_>>,
-    proxies: &[Arc<str>],
+    names: &Names<'_>,
     warnings: &mut Warnings,
 ) -> Result<Vec<Rule>, Error> {
+    let ends_in_match = |rules: &[Rule]| rules.last().is_some_and(|rule| rule.kind == "MATCH");
     let mut rules = Vec::new();
     for entry in section.map(Value::list).transpose()?.into_iter().flatten() {
         let text = entry.word()?;
-        let rule = parse(text, proxies)
+        let rule = parse(text, entry.line(), names, warnings)
             .map_err(|error| entry.place(error.prefixed(&format!("{}: ", quote(text)))))?;
         if ends_in_match(&rules) {
             warnings.about(text, "these rules come after MATCH, so they never apply");
@@ -27,51 +101,103 @@ pub(super) fn read(
     }
     if !ends_in_match(&rules) {
         let target = if rules.is_empty() {
-            (proxies.first().cloned()).map_or(Target::Direct, Target::Proxy)
+            (names.proxies.first().cloned()).map_or(Target::Direct, Target::Proxy)
         } else {
             warnings.push("the rules do not end in MATCH, so whatever they miss goes DIRECT");
             Target::Direct
         };
-        let condition = Condition::Always;
-        rules.push(Rule { condition, target });
+        rules.push(Rule {
+            kind: "MATCH",
+            payload: "".into(),
+            condition: Condition::ALWAYS,
+            target,
+            line: None,
+        });
     }
     Ok(rules)
 }
 
-fn ends_in_match(rules: &[Rule]) -> bool {
-    (rules.last()).is_some_and(|rule| rule.condition == Condition::Always)
+fn parse(
+    text: &str,
+    line: Option<u32>,
+    names: &Names<'_>,
+    warnings: &mut Warnings,
+) -> Result<Rule, Error> {
+    let parts = Parts::split(text, true)?;
+    let condition = parts.condition(0)?;
+    let providers = || names.providers.iter().map(|provider| &*provider.name);
+    let mut undefined = None;
+    condition.walk(&mut |part| match part {
+        Condition::RuleSet(name) if !providers().any(|known| known == &**name) => {
+            undefined = Some(name);
+        }
+        Condition::Interface(name) if !names.interfaces.iter().any(|known| known == &**name) => {
+            warnings.about(
+                name,
+                "IN-NAME never matches these, as `lan` does not list them",
+            );
+        }
+        _ if *part == Condition::NEVER => {
+            warnings.about(
+                text,
+                "a router sees no processes, so these rules never match one",
+            );
+        }
+        _ => {}
+    });
+    if let Some(name) = undefined {
+        let error = Error::new(format!("no rule provider is named {}", quote(name)));
+        return Err(match closest(name, providers()) {
+            Some(name) => error.fix(format!("did you mean {}?", quote(name))),
+            None => error.fix("add it under `rule-providers`"),
+        });
+    }
+    Ok(Rule {
+        kind: parts.kind,
+        payload: parts.payload.into(),
+        condition,
+        target: target(parts.target, names.proxies)?,
+        line,
+    })
 }
 
-fn parse(text: &str, proxies: &[Arc<str>]) -> Result<Rule, Error> {
-    let fields: Vec<_> = text.split(',').map(str::trim).collect();
-    let (condition, name) = match (fields[0].to_ascii_uppercase().as_str(), &fields[1..]) {
-        ("MATCH", [name]) => (Condition::Always, name),
-        ("IP-CIDR" | "IP-CIDR6", [prefix, name] | [prefix, name, "no-resolve"]) => {
-            let prefix = (prefix.parse::<IpNet>())
-                .or_else(|_| prefix.parse::<IpAddr>().map(IpNet::from))
-                .map_err(|_| Error::new("expected a prefix such as 203.0.113.0/24"))?;
-            (Condition::Destination(prefix.trunc()), name)
-        }
-        _ => {
-            return Err(Error::new(
-                "expected `IP-CIDR,PREFIX,TARGET` or `MATCH,TARGET`",
-            ));
-        }
-    };
-    let target = target(name, proxies)?;
-    Ok(Rule { condition, target })
-}
-
-fn target(name: &str, proxies: &[Arc<str>]) -> Result<Target, Error> {
+pub(super) fn target(name: &str, proxies: &[Arc<str>]) -> Result<Target, Error> {
     if let Some(proxy) = proxies.iter().find(|proxy| ***proxy == *name) {
         return Ok(Target::Proxy(proxy.clone()));
     }
     Target::built_in(name).ok_or_else(|| {
         let error = Error::new(format!("no node or group is named {}", quote(name)));
         let names = proxies.iter().map(AsRef::as_ref);
-        match closest(name, names.chain(["DIRECT", "REJECT"])) {
+        match closest(name, names.chain(["DIRECT", "REJECT", "REJECT-DROP"])) {
             Some(name) => error.fix(format!("did you mean {}?", quote(name))),
             None => error.fix("use a name that the file defines, DIRECT or REJECT"),
         }
     })
+}
+
+/// The group `GLOBAL`, else the proxy of the last rule that has one, else the first proxy.
+fn global(rules: &[Rule], proxies: &[Arc<str>]) -> Target {
+    let named = proxies.iter().find(|name| &***name == "GLOBAL");
+    let last = rules.iter().rev().find_map(|rule| match &rule.target {
+        Target::Proxy(name) => Some(name),
+        _ => None,
+    });
+    let chosen = named.or(last).or(proxies.first());
+    chosen.cloned().map_or(Target::Direct, Target::Proxy)
+}
+
+/// By default a file is beside the config, or else where OpenWrt's packages put it.
+fn geodata(section: Option<Value<'_>>, base_dir: &Path) -> Result<(PathBuf, PathBuf), Error> {
+    let mut table = section.map(Value::table).transpose()?;
+    let mut path = |key: &'static str| -> Result<PathBuf, Error> {
+        if let Some(value) = table.as_mut().and_then(|table| table.get(key)) {
+            return Ok(base_dir.join(value.word()?));
+        }
+        let file = format!("{key}.dat");
+        let beside = Some(base_dir.join(&file)).filter(|path| path.exists());
+        Ok(beside.unwrap_or_else(|| Path::new("/usr/share/v2ray").join(file)))
+    };
+    let paths = (path("geosite")?, path("geoip")?);
+    table.map(Table::finish).transpose()?;
+    Ok(paths)
 }

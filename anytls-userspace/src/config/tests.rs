@@ -47,8 +47,8 @@ fn a_minimal_file_gets_the_defaults() {
     assert_eq!(node.tls.server_name.to_str(), "a.example");
     assert_eq!(node.tls.trust, Trust::SystemRoots);
     assert_eq!(config.udp_timeout.as_secs(), 300);
-    assert_eq!(config.rules.len(), 1);
-    assert_eq!(config.rules[0].target, Target::Proxy("a".into()));
+    assert_eq!(config.rules.list.len(), 1);
+    assert_eq!(config.rules.list[0].target, Target::Proxy("a".into()));
 }
 
 #[test]
@@ -71,7 +71,7 @@ fn passwords_are_kept_as_typed() {
 
 #[test]
 fn an_untidy_file_reads_like_a_clean_one() {
-    let clean = file("rules:\n  - IP-CIDR,203.0.113.0/24,DIRECT\n  - MATCH,a\n");
+    let clean = file("\nrules:\n  - IP-CIDR,203.0.113.9/24,DIRECT\n  - MATCH,a\n");
     let untidy = "\u{feff}---\r\nlan:\r\n  interfaces: br-lan\r\nlog-level:\r\nproxies:\r\n  - \r\n  \
         - {name: a, type: AnyTLS, server: a.example, port: '443', password: \"hunter2\", sni: ''}\r\n\
         rules:\r\n  - ip-cidr , 203.0.113.9/24 , direct\r\n  - match, a\r\n";
@@ -174,7 +174,7 @@ fn doubtful_settings_give_one_warning_each() {
     assert!(warnings[1].contains("skip-cert-verify") && warnings[1].ends_with("`a`, `b`"));
     assert!(warnings[2].contains("client-fingerprint"));
     assert!(warnings[3].contains("MATCH"));
-    assert_eq!(config.rules[1].target, Target::Direct);
+    assert_eq!(config.rules.list[1].target, Target::Direct);
 }
 
 #[test]

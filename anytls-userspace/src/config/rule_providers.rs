@@ -1,0 +1,185 @@
+//! The `rule-providers` section.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use md5::{Digest, Md5};
+
+use super::reader::{Table, Value};
+use super::{Condition, End, Error, NamePattern, Secret, quote};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RuleProvider {
+    pub name: Box<str>,
+    pub behavior: Behavior,
+    pub source: ListSource,
+}
+
+/// The syntax of a list's entries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Behavior {
+    Domain,
+    IpCidr,
+    Classical,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ListSource {
+    Inline(Vec<Condition>),
+    File {
+        path: PathBuf,
+        /// How often to look whether it has changed.
+        interval: Option<Duration>,
+    },
+    Http(ListDownload),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ListDownload {
+    pub url: Secret,
+    /// The last good copy.
+    pub path: PathBuf,
+    /// `None` to download it only once.
+    pub interval: Option<Duration>,
+    /// The node or group to download through. By default the rules choose.
+    pub proxy: Option<Box<str>>,
+    pub headers: Vec<(String, Secret)>,
+    pub size_limit: usize,
+}
+
+impl Behavior {
+    pub fn parse(self, entry: &str) -> Result<Condition, Error> {
+        let condition = match self {
+            Self::Domain => Condition::Name(NamePattern::parse(entry)?),
+            Self::IpCidr => Condition::parse_prefix(End::Destination, entry)?,
+            Self::Classical => Condition::parse(entry)?,
+        };
+        let mut nests = false;
+        condition.walk(&mut |part| nests |= matches!(part, Condition::RuleSet(_)));
+        if nests || condition == Condition::ALWAYS {
+            return Err(Error::new("a list cannot hold RULE-SET or MATCH").unsupported());
+        }
+        Ok(condition)
+    }
+}
+
+pub const MAX_LIST_BYTES: usize = 32 << 20;
+const MAX_PROVIDERS: usize = 256;
+const DAY: Duration = Duration::from_hours(24);
+
+pub(super) fn read(
+    section: Value<'_>,
+    base_dir: &Path,
+    check_proxy: impl Fn(&str) -> Result<Box<str>, Error>,
+) -> Result<Vec<RuleProvider>, Error> {
+    let mut providers: Vec<RuleProvider> = Vec::new();
+    for (name, value) in section.table()?.entries() {
+        if providers.len() == MAX_PROVIDERS {
+            return Err(value.error(format!("more than {MAX_PROVIDERS} rule providers")));
+        }
+        let provider = provider(name, value.table()?, base_dir, &check_proxy)?;
+        if let Some(other) = providers.iter().find(|other| clash(other, &provider)) {
+            let error = value.error(format!("{} has the same `path`", quote(&other.name)));
+            return Err(error.fix("give each list a file of its own, or leave `path` out"));
+        }
+        providers.push(provider);
+    }
+    Ok(providers)
+}
+
+fn clash(one: &RuleProvider, other: &RuleProvider) -> bool {
+    matches!((&one.source, &other.source), (ListSource::Http(one), ListSource::Http(other))
+        if one.path == other.path && one.url != other.url)
+}
+
+fn provider(
+    name: &str,
+    mut table: Table<'_>,
+    base_dir: &Path,
+    check_proxy: impl Fn(&str) -> Result<Box<str>, Error>,
+) -> Result<RuleProvider, Error> {
+    let kind = table.require("type")?;
+    let kind = kind.choice(&["http", "file", "inline"].map(|kind| (kind, kind)))?;
+    let behavior = table.require("behavior")?.choice(&[
+        ("domain", Behavior::Domain),
+        ("ipcidr", Behavior::IpCidr),
+        ("classical", Behavior::Classical),
+    ])?;
+    // The content itself tells text from YAML.
+    if let Some(format) = table.get("format")
+        && format.choice(&[("yaml", false), ("text", false), ("mrs", true)])?
+    {
+        let error = format.error("the `mrs` format is not supported");
+        return Err(error.fix("use the `.list` or `.yaml` file that is published beside it"));
+    }
+    // Files share these keys between providers through anchors, so each type tolerates them all.
+    let path = table.read("path", |value| Ok(base_dir.join(value.word()?)))?;
+    let interval = table.read("interval", |value| value.seconds(0..=365 * 86_400))?;
+    let url = table.read("url", url)?;
+    let proxy = table.read("proxy", |value| {
+        check_proxy(value.word()?).map_err(|error| value.place(error))
+    })?;
+    let headers = table.read("header", headers)?.unwrap_or_default();
+    let size_limit = table.read("size-limit", |value| value.number(0..=usize::MAX))?;
+    let payload = table.get("payload");
+
+    let source = match kind {
+        "inline" => ListSource::Inline(inline(payload, behavior)?),
+        "file" => ListSource::File {
+            path: path.ok_or_else(|| table.missing("path"))?,
+            interval: interval.filter(|interval| !interval.is_zero()),
+        },
+        _ => {
+            let url = url.ok_or_else(|| table.missing("url"))?;
+            let file = format!("rules/{:x}", Md5::digest(url.expose()));
+            let size_limit = size_limit.filter(|limit| (1..MAX_LIST_BYTES).contains(limit));
+            ListSource::Http(ListDownload {
+                url,
+                path: path.unwrap_or_else(|| base_dir.join(file)),
+                interval: Some(interval.unwrap_or(DAY)).filter(|interval| !interval.is_zero()),
+                proxy,
+                headers,
+                size_limit: size_limit.unwrap_or(MAX_LIST_BYTES),
+            })
+        }
+    };
+    table.finish()?;
+    Ok(RuleProvider {
+        name: name.into(),
+        behavior,
+        source,
+    })
+}
+
+fn inline(payload: Option<Value<'_>>, behavior: Behavior) -> Result<Vec<Condition>, Error> {
+    let entries = payload.map(Value::list).transpose()?.into_iter().flatten();
+    let parse = |entry: Value<'_>| {
+        let text = entry.word()?;
+        let blame = |error: Error| entry.place(error.prefixed(&format!("{}: ", quote(text))));
+        behavior.parse(text).map_err(blame)
+    };
+    entries.map(parse).collect()
+}
+
+fn url(value: Value<'_>) -> Result<Secret, Error> {
+    let url = value.word()?;
+    let scheme = url.split_once("://").map(|(scheme, _)| scheme);
+    match scheme.map(str::to_ascii_lowercase).as_deref() {
+        Some("http" | "https") => Ok(Secret::new(url)),
+        _ => Err(value.error("expected a URL that starts with https:// or http://")),
+    }
+}
+
+fn headers(value: Value<'_>) -> Result<Vec<(String, Secret)>, Error> {
+    let mut headers = Vec::new();
+    for (name, values) in value.table()?.entries() {
+        for value in values.list()? {
+            let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+            if !name.bytes().all(is_token) || value.word()?.contains(char::is_control) {
+                return Err(value.error("expected a header's name and one line of text"));
+            }
+            headers.push((name.to_owned(), Secret::new(value.word()?)));
+        }
+    }
+    Ok(headers)
+}

@@ -1,0 +1,63 @@
+//! Addresses as sorted ranges.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::config::Error;
+
+const MAX_PREFIXES: usize = 1 << 20;
+
+/// Inclusive ranges, which after [`Self::finish`] are sorted and neither overlap nor touch.
+#[derive(Debug, Default)]
+pub struct AddressSet {
+    pub v4: Vec<(u32, u32)>,
+    pub v6: Vec<(u128, u128)>,
+}
+
+impl AddressSet {
+    pub fn add(&mut self, prefix: IpNet) -> Result<(), Error> {
+        if self.len() == MAX_PREFIXES {
+            return Err(Error::new(format!("more than {MAX_PREFIXES} prefixes")));
+        }
+        match prefix {
+            IpNet::V4(net) => self.v4.push((net.network().into(), net.broadcast().into())),
+            IpNet::V6(net) => self.v6.push((net.network().into(), net.broadcast().into())),
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Self {
+        merge(&mut self.v4);
+        merge(&mut self.v6);
+        self
+    }
+
+    pub fn len(&self) -> usize {
+        self.v4.len() + self.v6.len()
+    }
+
+    pub fn contains(&self, address: IpAddr) -> bool {
+        match address {
+            IpAddr::V4(address) => covers(&self.v4, address.into()),
+            IpAddr::V6(address) => covers(&self.v6, address.into()),
+        }
+    }
+}
+
+fn merge<T: Copy + Ord + Into<u128>>(ranges: &mut Vec<(T, T)>) {
+    ranges.sort_unstable();
+    ranges.dedup_by(|next, kept| {
+        let touches = next.0.into() <= kept.1.into().saturating_add(1);
+        if touches {
+            kept.1 = kept.1.max(next.1);
+        }
+        touches
+    });
+    ranges.shrink_to_fit();
+}
+
+fn covers<T: Copy + Ord>(ranges: &[(T, T)], value: T) -> bool {
+    let candidate = ranges.partition_point(|(_, last)| *last < value);
+    matches!(ranges.get(candidate), Some((first, _)) if *first <= value)
+}

@@ -1,0 +1,44 @@
+mod data;
+mod decisions;
+
+use std::fs;
+use std::net::SocketAddr;
+use std::path::Path;
+
+use super::*;
+use crate::config::{self, Config};
+
+const HEAD: &str = "lan: {interfaces: [lan0, guest0]}\n\
+    proxies: ['anytls://p@a.example#a', 'anytls://p@b.example#b']\n";
+const SOURCE: &str = "192.0.2.2:40000";
+
+/// A config with these rules, which start on line 4, and then `more`.
+fn config_in(dir: &Path, rules: &[&str], more: &str) -> Result<Config, String> {
+    let entries: Vec<_> = rules.iter().map(|rule| format!("- '{rule}'\n")).collect();
+    let text = format!("{HEAD}rules:\n{}{more}", entries.concat());
+    let loaded = config::parse(&text, dir).map_err(|error| error.to_string())?;
+    Ok(loaded.config)
+}
+
+fn router_in(dir: &Path, rules: &[&str], more: &str) -> Result<Router, String> {
+    Router::new(&config_in(dir, rules, more)?).map_err(|error| error.to_string())
+}
+
+fn router(rules: &[&str]) -> Router {
+    router_in(Path::new("/nonexistent"), rules, "").unwrap()
+}
+
+/// `host` is a name or an address.
+fn flow(host: &str, port: u16) -> Flow<'_> {
+    let source = SOURCE.parse().unwrap();
+    match host.parse() {
+        Ok(address) => Flow::new(Network::Tcp, source, SocketAddr::new(address, port)),
+        Err(_) => Flow::to_name(Network::Tcp, source, host, port),
+    }
+}
+
+/// The targets of HTTPS flows to these hosts, joined by spaces.
+fn targets(router: &Router, hosts: &str) -> String {
+    let target = |host| router.decide(&flow(host, 443)).target.name();
+    hosts.split(' ').map(target).collect::<Vec<_>>().join(" ")
+}
