@@ -4,4 +4,18 @@
 
 #![no_std]
 
+/// Lets the daemon store these types in maps.
+macro_rules! map_types {
+    ($($name:ty),+) => {$(
+        #[cfg(feature = "user")]
+        #[expect(unsafe_code, reason = "maps hold plain bytes")]
+        // SAFETY: each is `repr(C)`, made of integers, and has no implicit padding.
+        unsafe impl aya::Pod for $name {}
+    )+};
+}
+
+pub mod address;
+pub mod datapath;
+pub mod flow;
+pub mod rules;
 pub mod stats;

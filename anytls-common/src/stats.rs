@@ -53,3 +53,5 @@ pub struct SessionEntry {
     pub remote_address: [u8; 46],
     pub remote_port: u16,
 }
+
+map_types!(Stats, SessionEntry);

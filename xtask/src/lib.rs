@@ -1,4 +1,5 @@
 //! Developer commands, one module each, and the test lab. None of this ships.
 
+pub mod build;
 pub mod lab;
 pub mod shell;

@@ -1,1 +1,165 @@
-//! Loads the eBPF programs and keeps the kernel side in step with the config.
+//! Loads the eBPF programs and keeps the kernel side in step with the config and the network.
+//! See `docs/datapath.md`.
+
+mod attach;
+mod devices;
+mod flows;
+mod fragments;
+mod local;
+mod namespace;
+mod netlink;
+mod network;
+mod pins;
+mod probe;
+mod problem;
+mod programs;
+mod published;
+mod readiness;
+mod rules;
+mod sockets;
+mod supervisor;
+mod tasks;
+mod udp;
+mod veth;
+
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use anyhow::Result;
+use anytls_common::stats::{SessionEntry, Stats};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::warn;
+
+pub use anytls_common::datapath::Counters;
+pub use devices::Client;
+pub use probe::{Finding, probe};
+pub use problem::Problem;
+pub use supervisor::{Interface, cleanup};
+pub use udp::{Replier, UdpIngress};
+
+use self::devices::Devices;
+use self::flows::Flows;
+use self::local::NodeEndpoints;
+use self::namespace::Namespace;
+use self::programs::Object;
+use self::published::Published;
+use self::rules::Rules;
+use self::sockets::Sockets;
+use self::supervisor::Supervisor;
+use crate::config::Config;
+
+/// Where proxied flows arrive. Every socket is non-blocking and serves one address family.
+pub struct Listeners {
+    /// An accepted socket's local address is the original destination. It inherits `TCP_NODELAY`
+    /// and keepalive.
+    pub tcp: Vec<TcpListener>,
+    pub udp: Vec<UdpIngress>,
+    pub replier: Replier,
+}
+
+/// Dropping it without `stop` is a crash to the kernel side, which then follows `on-failure`.
+pub struct Datapath {
+    supervisor: Arc<Mutex<Supervisor>>,
+    rules: Mutex<Rules>,
+    node_endpoints: Mutex<NodeEndpoints>,
+    published: Mutex<Published>,
+    devices: Devices,
+    interfaces: watch::Receiver<Vec<Interface>>,
+    network_changes: watch::Receiver<()>,
+    _tasks: JoinSet<()>,
+}
+
+impl Datapath {
+    /// Takes over from whatever an earlier run left. The LAN's programs are replaced last and
+    /// atomically, so a failure or a kill on the way changes nothing for its traffic.
+    pub fn start(config: &Config) -> Result<(Self, Listeners)> {
+        Problem::require_privileges()?;
+        let namespace = Namespace::new()?;
+        let mut object = Object::load()?;
+        object.steer_sockets_of(&namespace)?;
+        let sockets = Sockets::open(&namespace, &mut object)?;
+        let mut rules = Rules::new(&mut object)?;
+        rules.install(config)?;
+        if let Err(error) = pins::pin(&object) {
+            warn!("the maps are not pinned, but bpftool still finds them by name: {error:#}");
+        }
+
+        let mut tasks = JoinSet::new();
+        if let Some(log) = object.logger() {
+            tasks.spawn(tasks::forward_log(log));
+        }
+        tasks.spawn(fragments::return_held(sockets.held_fragments));
+        let node_endpoints = NodeEndpoints::new(&mut object)?;
+        let published = Published::new(&mut object)?;
+        let devices = Devices::new(&mut object)?;
+        let mut flows = Flows::new(&mut object)?;
+
+        // Subscribed first, so that no change falls between the first look and the next.
+        let events = netlink::Events::subscribe()?;
+        let mut supervisor = Supervisor::new(object, namespace, sockets.alive)?;
+        supervisor.take_over(config, &mut flows)?;
+        let (interfaces, network_changes) = supervisor.subscribe();
+        let supervisor = Arc::new(Mutex::new(supervisor));
+        tasks.spawn(tasks::follow_network(events, Arc::clone(&supervisor)));
+        tasks.spawn(tasks::expire_flows(flows));
+
+        let datapath = Self {
+            supervisor,
+            rules: Mutex::new(rules),
+            node_endpoints: Mutex::new(node_endpoints),
+            published: Mutex::new(published),
+            devices,
+            interfaces,
+            network_changes,
+            _tasks: tasks,
+        };
+        Ok((datapath, sockets.listeners))
+    }
+
+    /// Switches to a new config; open flows keep their verdict. Blocks while the kernel does so.
+    pub fn apply(&self, config: &Config) -> Result<()> {
+        self.rules.lock().install(config)?;
+        self.supervisor.lock().configure(config)
+    }
+
+    /// Replaces the set of servers that LAN devices reach directly.
+    pub fn set_node_endpoints(&self, endpoints: &[SocketAddr]) -> Result<()> {
+        self.node_endpoints.lock().replace(endpoints)
+    }
+
+    /// Fills `anytls_stats` and `anytls_sessions`.
+    pub fn publish(&self, stats: &Stats, sessions: &[(u64, SessionEntry)]) -> Result<()> {
+        self.published.lock().write(stats, sessions)
+    }
+
+    /// The sum of `anytls_datapath` over all CPUs.
+    pub fn counters(&self) -> Result<Counters> {
+        self.published.lock().counters()
+    }
+
+    /// The configured LAN interfaces.
+    pub fn interfaces(&self) -> Vec<Interface> {
+        self.interfaces.borrow().clone()
+    }
+
+    /// Where a LAN address was last seen opening a flow.
+    pub fn client(&self, address: IpAddr) -> Option<Client> {
+        self.devices.client(address, &self.interfaces.borrow())
+    }
+
+    /// Fires when one of the host's addresses or routes has changed.
+    pub fn network_changes(&self) -> watch::Receiver<()> {
+        let mut changes = self.network_changes.clone();
+        changes.mark_unchanged();
+        changes
+    }
+
+    /// Leaves the host as it was found, except for what upholds `on-failure: block`.
+    pub async fn stop(&self) {
+        if let Err(error) = tasks::blocking(&self.supervisor, Supervisor::stop).await {
+            warn!("some kernel state is left; `anytls-gateway cleanup` removes it: {error:#}");
+        }
+    }
+}

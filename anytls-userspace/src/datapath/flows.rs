@@ -1,0 +1,168 @@
+//! The daemon's part in the flow tables: filling them at start, and removing what has ended.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use anytls_common::datapath::{LAYOUT_VERSION, Settings};
+use anytls_common::flow::{Flow, FlowKey, MAX_FLOWS, UDP, UDP_IDLE_TICKS, ticks};
+use aya::maps::{Array, HashMap, Map, MapData, MapError, MapInfo};
+use aya::programs::loaded_programs;
+use nix::time::ClockId;
+
+use super::programs::Object;
+
+const BPF_NOEXIST: u64 = 1;
+/// Keepalives refresh a live connection's entry. A dead one's is kept for a device that wakes up
+/// and writes to it, which then gets a reset, where its packet would have left through the WAN.
+const TCP_IDLE_TICKS: u32 = 80_000;
+const CROWDED_TCP_IDLE_TICKS: u32 = 600;
+
+type Table = HashMap<MapData, FlowKey, Flow>;
+
+const NAMES: [&str; 3] = ["anytls_tcp", "anytls_udp", "anytls_brief"];
+
+pub struct Flows {
+    tcp: Table,
+    udp: Table,
+    brief: Table,
+}
+
+impl Flows {
+    pub fn new(object: &mut Object) -> Result<Self> {
+        let [tcp, udp, brief] = NAMES.map(|name| object.take_map(name));
+        Ok(Self {
+            tcp: tcp?,
+            udp: udp?,
+            brief: brief?,
+        })
+    }
+
+    /// Learns the flows that are open already. Those of an earlier run's `programs` keep their
+    /// verdict, so a proxied connection is reset and does not leak; all others stay direct.
+    pub fn inherit(&mut self, programs: &BTreeSet<u32>) {
+        for maps in programs.iter().filter_map(|id| compatible_maps(*id)) {
+            let tables = [&mut self.tcp, &mut self.udp, &mut self.brief];
+            for (name, table) in NAMES.into_iter().zip(tables) {
+                let earlier = open::<Table>(&maps, name);
+                for (key, flow) in earlier.iter().flat_map(entries) {
+                    let _ = table.insert(key, flow, BPF_NOEXIST);
+                }
+            }
+        }
+        // Without connection tracking there is no telling, and UDP flows start afresh.
+        let Ok(conntrack) = File::open("/proc/net/nf_conntrack") else {
+            return;
+        };
+        let direct = Flow {
+            seen: now(),
+            ..Flow::default()
+        };
+        let lines = BufReader::new(conntrack).lines().map_while(Result::ok);
+        for key in lines
+            .filter_map(|line| answered_udp(&line))
+            .flatten()
+            .take(MAX_FLOWS / 2)
+        {
+            if self.brief.get(&key, 0).is_err() {
+                let _ = self.udp.insert(key, direct, BPF_NOEXIST);
+            }
+        }
+    }
+
+    pub fn expire(&mut self) {
+        let now = now();
+        let is_crowded = self.tcp.keys().take(MAX_FLOWS).count() > MAX_FLOWS / 2;
+        let tcp_limit = if is_crowded {
+            CROWDED_TCP_IDLE_TICKS
+        } else {
+            TCP_IDLE_TICKS
+        };
+        for (table, limit) in [(&mut self.tcp, tcp_limit), (&mut self.udp, UDP_IDLE_TICKS)] {
+            let ended = entries(table).filter(|(_, flow)| flow.idle(now) > limit);
+            for key in ended.map(|(key, _)| key).collect::<Vec<_>>() {
+                let _ = table.remove(&key);
+            }
+        }
+    }
+}
+
+/// Bounded, because a walk starts over when the entry that it stands on is deleted.
+fn entries(table: &Table) -> impl Iterator<Item = (FlowKey, Flow)> {
+    table.iter().take(2 * MAX_FLOWS).map_while(Result::ok)
+}
+
+fn now() -> u32 {
+    let now = ClockId::CLOCK_MONOTONIC
+        .now()
+        .map(Duration::from)
+        .unwrap_or_default();
+    ticks(now.as_nanos().try_into().unwrap_or(u64::MAX))
+}
+
+/// A program's maps, unless they are laid out as in another release.
+fn compatible_maps(program: u32) -> Option<Vec<MapInfo>> {
+    let program = loaded_programs()
+        .flatten()
+        .find(|info| info.id() == program)?;
+    let ids = program.map_ids().ok()??;
+    let maps: Vec<_> = ids.into_iter().flat_map(MapInfo::from_id).collect();
+    let settings: Array<MapData, Settings> = open(&maps, "anytls_settings")?;
+    (settings.get(&0, 0).ok()?.version == LAYOUT_VERSION).then_some(maps)
+}
+
+fn open<M: TryFrom<Map, Error = MapError>>(maps: &[MapInfo], name: &str) -> Option<M> {
+    let info = maps.iter().find(|info| info.name() == name.as_bytes())?;
+    let map = MapData::from_id(info.id()).and_then(Map::from_map_data);
+    map.and_then(M::try_from).ok()
+}
+
+/// Both directions of a conntrack entry, as either may be the one that starts on the LAN.
+/// A flow that never got an answer has nothing to lose by following the rules.
+fn answered_udp(line: &str) -> Option<[FlowKey; 2]> {
+    let mut words = line.split_ascii_whitespace();
+    if words.nth(2)? != "udp" || line.contains("[UNREPLIED]") {
+        return None;
+    }
+    let mut field = |name| words.find_map(|word| word.strip_prefix(name));
+    let mut direction = || {
+        Some(FlowKey {
+            client: field("src=")?.parse::<IpAddr>().ok()?.into(),
+            remote: field("dst=")?.parse::<IpAddr>().ok()?.into(),
+            client_port: field("sport=")?.parse().ok()?,
+            remote_port: field("dport=")?.parse().ok()?,
+            protocol: UDP,
+        })
+    };
+    Some([direction()?, direction()?])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORWARDED: &str = "ipv4     2 udp      17 117 src=203.0.113.9 dst=198.51.100.1 \
+        sport=4000 dport=27015 packets=3 bytes=90 src=192.0.2.7 dst=203.0.113.9 sport=2701 \
+        dport=4000 packets=2 bytes=60 [ASSURED] mark=0 zone=0 use=2";
+
+    #[test]
+    fn a_port_forward_is_read_as_its_lan_server_sees_it() {
+        let [_, reply] = answered_udp(FORWARDED).unwrap();
+        assert_eq!(IpAddr::from(reply.client), IpAddr::from([192, 0, 2, 7]));
+        assert_eq!(IpAddr::from(reply.remote), IpAddr::from([203, 0, 113, 9]));
+        assert_eq!((reply.client_port, reply.remote_port), (2701, 4000));
+    }
+
+    #[test]
+    fn other_conntrack_lines_are_passed_over() {
+        assert_eq!(answered_udp(&FORWARDED.replace("udp", "tcp")), None);
+        assert_eq!(
+            answered_udp(&FORWARDED.replace("bytes=90", "[UNREPLIED]")),
+            None
+        );
+        assert_eq!(answered_udp(&FORWARDED[..90]), None);
+    }
+}

@@ -1,0 +1,121 @@
+//! The destinations that are direct whatever the rules say.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result};
+use anytls_common::address::{Endpoint, TrieAddress};
+use anytls_common::datapath::{MAX_LOCAL_PREFIXES, MAX_NODE_ENDPOINTS};
+use aya::maps::lpm_trie::Key;
+use aya::maps::{LpmTrie, MapData};
+use ipnet::IpNet;
+use tracing::warn;
+
+use super::network::{Framing, Link, Network, Route};
+use super::programs::Object;
+use super::published::Mirror;
+
+const NEVER_PUBLIC: [&str; 12] = [
+    "0.0.0.0/8",
+    "10.0.0.0/8",
+    "100.64.0.0/10",
+    "127.0.0.0/8",
+    "169.254.0.0/16",
+    "172.16.0.0/12",
+    "192.168.0.0/16",
+    "224.0.0.0/3",
+    "::/127",
+    "fc00::/7",
+    "fe80::/9",
+    "ff00::/8",
+];
+/// Anything wider is a default route in disguise, such as a VPN's two halves.
+const SHORTEST_PREFIX: u8 = 8;
+
+pub fn trie_key(prefix: IpNet) -> Key<TrieAddress> {
+    let (length, data) = TrieAddress::prefix(prefix.network(), prefix.prefix_len());
+    Key::new(length, data)
+}
+
+pub struct LocalPrefixes {
+    map: LpmTrie<MapData, TrieAddress, u32>,
+    stored: HashSet<IpNet>,
+    overflowed: bool,
+}
+
+impl LocalPrefixes {
+    pub fn new(object: &mut Object) -> Result<Self> {
+        let map = object.take_map("anytls_local")?;
+        Ok(Self {
+            map,
+            stored: HashSet::new(),
+            overflowed: false,
+        })
+    }
+
+    pub fn update(&mut self, network: &Network, lan: &[&Link]) -> Result<()> {
+        // Half the map, since new prefixes go in before old ones come out.
+        let limit = MAX_LOCAL_PREFIXES / 2;
+        let mut all = prefixes(network, lan);
+        let wanted: HashSet<IpNet> = all.by_ref().take(limit).collect();
+        if all.next().is_some() && !std::mem::replace(&mut self.overflowed, true) {
+            warn!("more than {limit} local addresses and routes: the rest follow the rules");
+        }
+        for &prefix in &wanted {
+            if !self.stored.contains(&prefix) {
+                let inserted = self.map.insert(&trie_key(prefix), 1, 0);
+                inserted.with_context(|| format!("cannot mark {prefix} as local"))?;
+                self.stored.insert(prefix);
+            }
+        }
+        let map = &mut self.map;
+        self.stored
+            .retain(|prefix| wanted.contains(prefix) || map.remove(&trie_key(*prefix)).is_err());
+        Ok(())
+    }
+}
+
+/// The most important first.
+fn prefixes(network: &Network, lan: &[&Link]) -> impl Iterator<Item = IpNet> {
+    let uplinks: HashSet<u32> = network.uplinks().collect();
+    let is_local = move |route: &&Route| {
+        let Some(link) = route.link.and_then(|index| network.link_at(index)) else {
+            return false;
+        };
+        let is_on_link = route.gateway.is_none() && link.framing == Framing::Ethernet;
+        let is_lan = lan.iter().any(|lan| lan.index == link.index);
+        is_on_link || (is_lan && !uplinks.contains(&link.index))
+    };
+    let own = network
+        .addresses
+        .iter()
+        .flat_map(|address| [address.own.into(), address.neighbours]);
+    let routed = network
+        .routes
+        .iter()
+        .filter(is_local)
+        .map(|route| route.destination);
+    let learned = own
+        .chain(routed)
+        .filter(|prefix| prefix.prefix_len() >= SHORTEST_PREFIX);
+    NEVER_PUBLIC
+        .iter()
+        .filter_map(|prefix| prefix.parse().ok())
+        .chain(learned)
+}
+
+/// The nodes' addresses and ports: a device with a client of its own is not tunnelled twice.
+pub struct NodeEndpoints(Mirror<Endpoint, u32>);
+
+impl NodeEndpoints {
+    pub fn new(object: &mut Object) -> Result<Self> {
+        Mirror::new(object, "anytls_servers", MAX_NODE_ENDPOINTS).map(Self)
+    }
+
+    pub fn replace(&mut self, endpoints: &[SocketAddr]) -> Result<()> {
+        self.0.replace(endpoints.iter().map(|endpoint| {
+            let (address, port) = (endpoint.ip().into(), endpoint.port().into());
+            (Endpoint { address, port }, 1)
+        }))
+    }
+}
