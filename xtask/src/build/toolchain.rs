@@ -50,6 +50,8 @@ impl Toolchain {
             "--cfg=bpf_target_arch=\"x86_64\"".to_owned(),
             "-Ctarget-cpu=v2".to_owned(),
             "-Clink-arg=--btf".to_owned(),
+            // Otherwise every small copy or fill becomes a call to a loop over bytes.
+            "-Clink-arg=--disable-expand-memcpy-in-order".to_owned(),
             format!("-Clinker={}", self.linker.display()),
             remap(shell::root(), "."),
             remap(&cargo_home, "cargo"),
