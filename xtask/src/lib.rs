@@ -2,4 +2,6 @@
 
 pub mod build;
 pub mod lab;
+pub mod package;
 pub mod shell;
+pub mod vm;

@@ -8,6 +8,10 @@ use clap::Parser;
 enum Task {
     /// Build the eBPF object, then the gateway
     Build(xtask::build::Options),
+    /// Build a static binary and its packages for a router
+    Package(xtask::package::Args),
+    /// Run the tests on other kernels and processors, under QEMU
+    Vm(xtask::vm::Args),
     /// Print the folder that holds downloaded and locally built tools
     ToolsDir,
 }
@@ -15,6 +19,8 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Build(options) => xtask::build::run(&options),
+        Task::Package(args) => xtask::package::run(&args),
+        Task::Vm(args) => xtask::vm::run(&args),
         Task::ToolsDir => {
             println!("{}", xtask::shell::tools_dir().display());
             Ok(())

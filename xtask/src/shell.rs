@@ -65,7 +65,12 @@ pub fn require(programs: &[(&str, &str)]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let list = missing.join(" ");
+    install(&missing)
+}
+
+/// Installs Debian packages.
+pub fn install(packages: &[&str]) -> Result<()> {
+    let list = packages.join(" ");
     ensure!(which("apt-get").is_some(), "please install: {list}");
     eprintln!("xtask: installing with apt-get: {list}");
     run(as_root("apt-get").args(["update", "-qq"]))?;
@@ -78,7 +83,7 @@ pub fn require(programs: &[(&str, &str)]) -> Result<()> {
             "-qq",
         ])
         .arg("--no-install-recommends")
-        .args(missing))
+        .args(packages))
 }
 
 /// A command that runs as root, through sudo if we are not.

@@ -1,0 +1,8 @@
+#!/bin/sh
+# opkg's postinst and apk's post-install: enables the service and tries to start it.
+[ "$IPKG_NO_SCRIPT" = 1 ] && exit 0
+[ -s "$IPKG_INSTROOT/lib/functions.sh" ] || exit 0
+# shellcheck source=/dev/null
+. "$IPKG_INSTROOT/lib/functions.sh"
+export root="$IPKG_INSTROOT" pkgname=anytls-gateway
+default_postinst "$0" "$@"

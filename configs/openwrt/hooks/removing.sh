@@ -1,0 +1,13 @@
+#!/bin/sh
+# opkg's prerm and apk's pre-deinstall: stops the service.
+[ -s "$IPKG_INSTROOT/lib/functions.sh" ] || exit 0
+# shellcheck source=/dev/null
+. "$IPKG_INSTROOT/lib/functions.sh"
+export root="$IPKG_INSTROOT" pkgname=anytls-gateway
+default_prerm "$0" "$@"
+
+# Once the program is gone, nothing could lift `on-failure: block`. An upgrade keeps it.
+if [ -z "$IPKG_INSTROOT" ] && [ "$PKG_UPGRADE" != 1 ]; then
+	/usr/bin/anytls-gateway cleanup
+fi
+exit 0
