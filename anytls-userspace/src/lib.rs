@@ -1,12 +1,20 @@
 //! The `anytls-gateway` daemon and command line. See `docs/architecture.md` for the layers.
 
 mod anytls;
+mod cli;
 mod config;
+mod control;
+mod daemon;
 mod datapath;
+mod inbound;
+mod logging;
+mod outbound;
 mod route;
+mod socket;
 mod stats;
+mod text;
 
 /// Runs the command line.
 pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+    cli::main()
 }

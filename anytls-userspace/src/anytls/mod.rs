@@ -1,1 +1,22 @@
-//! The AnyTLS client.
+//! The AnyTLS client: `pool` over `session` over `transport` and `wire`.
+
+mod buffer;
+mod closing;
+mod datagrams;
+mod error;
+mod examine;
+mod flow;
+mod peer;
+mod pool;
+mod session;
+#[cfg(test)]
+mod testing;
+mod transport;
+pub mod wire;
+
+pub use datagrams::{DatagramQueue, DatagramSink};
+pub use error::Error;
+pub use examine::{Step, examine};
+pub use flow::{Destination, Endpoint, Flow, Sharing};
+pub use pool::{Dialer, Failure, NodeReport, Patience, SessionReport};
+pub use transport::{BoxFuture, Connector, Resolver, TlsConnector, system_roots};

@@ -36,6 +36,7 @@ pub use anytls_common::datapath::Counters;
 pub use devices::Client;
 pub use probe::{Finding, probe};
 pub use problem::Problem;
+pub use readiness::readable;
 pub use supervisor::{Interface, cleanup};
 pub use udp::{Replier, UdpIngress};
 

@@ -1,0 +1,58 @@
+//! Why a dial, a session or a stream failed, in words for the person who must fix it.
+
+use std::io;
+use std::net::SocketAddr;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("cannot resolve the server's name ({0}); is DNS working?")]
+    Resolve(String),
+    #[error("no route to {0}; is the WAN up?")]
+    NoRoute(SocketAddr),
+    #[error("cannot connect to {0}: {1}")]
+    Connect(SocketAddr, String),
+    #[error("TLS handshake failed: {0}")]
+    Handshake(String),
+    #[error("the server's certificate is not acceptable: {0}")]
+    Certificate(String),
+    #[error("the server's certificate is {0} by this router's clock; is the clock right?")]
+    Clock(&'static str),
+    #[error(
+        "the server hung up on our authentication: wrong password, or it refuses our client-metadata"
+    )]
+    Password,
+    #[error("the server did not answer our authentication in time")]
+    AuthenticationTimeout,
+    #[error("the server sent an alert: {0}")]
+    Alert(String),
+    #[error("the server stopped answering")]
+    Silent,
+    #[error("the server closed the session")]
+    Closed,
+    #[error("the session broke: {0}")]
+    Broken(String),
+    #[error("the router's address changed")]
+    AddressChanged,
+    #[error("no session became available in time")]
+    Timeout,
+    #[error("too many flows are waiting for a session")]
+    Busy,
+    #[error("the node is no longer in use")]
+    Retired,
+    #[error("the node has `udp: false`")]
+    NoUdp,
+    #[error("the server could not reach the destination: {0}")]
+    Refused(String),
+    #[error("the client went away: {0}")]
+    Client(io::ErrorKind),
+    #[error("the client stopped reading")]
+    Stalled,
+    #[error("no reply came after the client finished sending")]
+    NoReply,
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Broken(error.to_string())
+    }
+}

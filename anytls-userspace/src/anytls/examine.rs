@@ -1,0 +1,92 @@
+//! Tries a node one step at a time, on a connection of its own that no pool sees.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+
+use super::Error;
+use super::peer::Peer;
+use super::session::{Event, Handle, Owner, Session};
+use super::transport::{Resolver, TlsConnector, Transport};
+use crate::config::Node;
+use crate::stats::Counters;
+
+/// How long a server that has accepted the authentication without a word gets to hang up.
+const SILENCE: Duration = Duration::from_secs(2);
+
+/// A step that has succeeded. They come in this order, and the last is `Heartbeat` or `Silence`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Resolved(Vec<SocketAddr>),
+    Connected(SocketAddr),
+    Secured,
+    Authenticated,
+    /// With its round trip.
+    Heartbeat(Duration),
+    /// The server neither answered nor hung up, which is how version 1 behaves.
+    Silence,
+}
+
+/// Calls `passed` for each step until one fails. Returns the node's round trip.
+pub async fn examine(
+    node: Arc<Node>,
+    resolver: Arc<dyn Resolver>,
+    mut passed: impl FnMut(Step) + Send,
+) -> Result<Duration, Error> {
+    // The daemon's own counters describe its pools, which this is no part of.
+    let counters = Arc::new(Counters::default());
+    let connector = TlsConnector::new(node.clone(), resolver, counters.buffered_bytes.clone());
+    let addresses = connector.resolve().await?;
+    passed(Step::Resolved(addresses.clone()));
+    let began = Instant::now();
+    let stream = connector.race(&addresses).await?;
+    let connect_time = began.elapsed();
+    passed(Step::Connected(stream.peer_addr()?));
+    let transport = connector.handshake(stream).await?;
+    passed(Step::Secured);
+    let round_trip = converse(&Peer::new(node, counters), transport, passed).await?;
+    Ok(round_trip.unwrap_or(connect_time))
+}
+
+async fn converse(
+    peer: &Peer,
+    transport: Box<dyn Transport>,
+    mut passed: impl FnMut(Step),
+) -> Result<Option<Duration>, Error> {
+    let handle = Handle::new(0, transport.socket());
+    let (answers, mut answered) = mpsc::channel(1);
+    let listener = Listener(answers);
+    let mut session = Session::new(peer, &handle, &listener, transport, SILENCE / 2);
+    let script = async {
+        answered.recv().await;
+        passed(Step::Authenticated);
+        let asked = Instant::now();
+        handle.order(|orders| orders.probe = true);
+        answered.recv().await;
+        asked.elapsed()
+    };
+    let round_trip = tokio::select! {
+        round_trip = script => Some(round_trip),
+        ended = session.run() => ended.map(|()| None)?,
+    };
+    passed(round_trip.map_or(Step::Silence, Step::Heartbeat));
+    if round_trip.is_some() {
+        handle.order(|orders| orders.retire = true);
+        session.run().await?;
+    }
+    Ok(round_trip)
+}
+
+struct Listener(mpsc::Sender<()>);
+
+impl Owner for Listener {
+    fn report(&self, event: Event) {
+        if event == Event::Answered {
+            // Each answer is taken before the next question is asked.
+            let _ = self.0.try_send(());
+        }
+    }
+}

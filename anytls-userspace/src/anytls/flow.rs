@@ -1,0 +1,101 @@
+//! A flow on its way to a node: the local end, where it is going, and its first bytes.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
+
+use super::wire::address::Address;
+use super::wire::uot;
+
+/// The local end of a flow. The session's task reads and writes it directly, so relayed bytes
+/// cross no queue between tasks.
+pub trait Endpoint: AsyncRead + AsyncWrite + Send + Unpin + 'static {
+    /// Whether these first bytes could reach the destination twice without harm.
+    fn is_repeatable(&self, first: &[u8]) -> bool {
+        is_client_hello(first)
+    }
+
+    /// Called each time that the flow is put on a session.
+    fn attached(&mut self, _node: &Arc<str>, _session: u64) {}
+
+    /// Fails if the peer is known to be gone. Asked at times when nothing reads or writes.
+    fn check(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Whether the peer has received everything that was written.
+    fn is_drained(&self) -> bool {
+        true
+    }
+
+    /// Frees the buffers that are empty.
+    fn trim(&mut self) {}
+
+    /// Called when the flow has ended cleanly. An endpoint that is dropped without this call must
+    /// look cut to its peer, if it can.
+    fn ended_cleanly(&mut self) {}
+}
+
+impl Endpoint for DuplexStream {}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Destination {
+    Tcp(Address),
+    /// The peer of the first datagram; later ones may go anywhere in its address family.
+    Udp(SocketAddr),
+}
+
+impl Destination {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::with_capacity(48);
+        match self {
+            Self::Tcp(address) => address.encode(&mut out),
+            Self::Udp(first) => uot::encode_request(&mut out, *first),
+        }
+        out
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// Has a session to itself while `max-sessions` allows, so TCP's back-pressure works.
+    Alone,
+    /// Moves little and never blocks (DNS, NTP), so it joins others of its kind.
+    Small,
+}
+
+pub struct Flow {
+    pub endpoint: Box<dyn Endpoint>,
+    pub destination: Destination,
+    pub sharing: Sharing,
+    /// Bytes already read from the endpoint, which go out before any others.
+    pub first: Vec<u8>,
+}
+
+impl Flow {
+    pub fn tcp(endpoint: impl Endpoint, to: Address) -> Self {
+        Self {
+            endpoint: Box::new(endpoint),
+            destination: Destination::Tcp(to),
+            sharing: Sharing::Alone,
+            first: Vec::new(),
+        }
+    }
+}
+
+/// Whether `bytes` are a TLS ClientHello record, or the start of one, and nothing more. Anything
+/// after it could be early data, which carries a request.
+fn is_client_hello(bytes: &[u8]) -> bool {
+    matches!(*bytes, [0x16, 3, _, high, low, 1, ..] if bytes.len() <= 5 + usize::from(u16::from_be_bytes([high, low])))
+}
+
+/// Whether `bytes` look like the alert with which a TLS client says goodbye: a record of the alert
+/// type, or a TLS 1.3 record just large enough for one.
+pub(super) fn is_tls_goodbye(bytes: &[u8]) -> bool {
+    matches!(
+        (bytes, bytes.len()),
+        ([0x15, 3, 1..=3, 0, ..], ..=85) | ([0x17, 3, 3, 0, 19, ..], 24)
+    )
+}

@@ -1,0 +1,87 @@
+//! What the sessions of one node learn about its server, and share.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::wire::padding::Scheme;
+use crate::config::Node;
+use crate::stats::{Counters, Total};
+
+/// The least that we wait for an echo: a delayed acknowledgement and a busy CPU fit in it.
+const MIN_PATIENCE: Duration = Duration::from_millis(300);
+const MAX_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_TRUST: Duration = Duration::from_secs(1);
+
+pub struct Peer {
+    pub node: Arc<Node>,
+    pub counters: Arc<Counters>,
+    pub bytes_up: Total,
+    pub bytes_down: Total,
+    pub learned: Mutex<Learned>,
+}
+
+pub struct Learned {
+    pub scheme: Arc<Scheme>,
+    pub version: Option<Version>,
+    /// Smoothed.
+    pub round_trip: Option<Duration>,
+    /// It has sent an error SYNACK, so a bare FIN from it is not a failed dial.
+    pub reports_failed_dials: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Version {
+    /// Answers neither Settings nor heartbeats; TCP's acknowledgements stand in for them.
+    V1,
+    V2,
+}
+
+impl Peer {
+    pub fn new(node: Arc<Node>, counters: Arc<Counters>) -> Self {
+        static DEFAULT_SCHEME: LazyLock<Arc<Scheme>> = LazyLock::new(Arc::default);
+        let learned = Learned {
+            scheme: DEFAULT_SCHEME.clone(),
+            version: None,
+            round_trip: None,
+            reports_failed_dials: false,
+        };
+        Self {
+            node,
+            counters,
+            bytes_up: Total::default(),
+            bytes_down: Total::default(),
+            learned: Mutex::new(learned),
+        }
+    }
+
+    pub fn scheme(&self) -> Arc<Scheme> {
+        self.learned.lock().scheme.clone()
+    }
+
+    pub fn record_round_trip(&self, sample: Duration) {
+        let smoothed = &mut self.learned.lock().round_trip;
+        *smoothed = Some(smoothed.map_or(sample, |old| (old * 3 + sample) / 4));
+    }
+
+    /// How long an echo may take before its session is doubted; one lost packet fits in it.
+    pub fn patience(&self) -> Duration {
+        (self.round_trip() * 3 + Duration::from_millis(200)).clamp(MIN_PATIENCE, MAX_PATIENCE)
+    }
+
+    /// The patience for a new session, whose dial is the freshest measure of the path.
+    pub fn patience_after(&self, setup: Duration) -> Duration {
+        self.patience().max(setup * 2).min(MAX_PATIENCE)
+    }
+
+    /// How recently a session must have been heard from for unrepeatable bytes to go out without
+    /// waiting for the echo. Waiting costs a round trip, so the risk is taken in proportion.
+    pub fn trust_window(&self) -> Duration {
+        (self.round_trip() * 8).min(MAX_TRUST)
+    }
+
+    fn round_trip(&self) -> Duration {
+        self.learned.lock().round_trip.unwrap_or_default()
+    }
+}

@@ -1,0 +1,206 @@
+//! A node's pool of sessions, behind its [`Dialer`].
+
+mod backoff;
+mod demand;
+mod record;
+mod report;
+#[cfg(test)]
+mod simulation;
+mod state;
+mod tasks;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+pub use report::{NodeReport, SessionReport};
+use state::Waiter;
+use tasks::Pool;
+
+use super::peer::Peer;
+use super::session::{Outcome, Ticket};
+use super::transport::Connector;
+use super::{Destination, Error, Flow, closing};
+use crate::config::Node;
+use crate::stats::{Counters, Share};
+
+/// How long a flow waits for a session that works.
+const WAIT_LIMIT: Duration = Duration::from_secs(10);
+const MAX_RETRIES: u8 = 8;
+
+/// Carries flows to one node. Dropping it cuts them; [`Self::close`] also waits for its tasks.
+pub struct Dialer {
+    pool: Arc<Pool>,
+    _counted: Share,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    /// There is no other way, so the flow waits out redials.
+    Full,
+    /// Another node could take the flow: it comes back after the first failed dial, or once a
+    /// missed echo and a new dial have had their time (0.6 s on a short path).
+    Brief,
+}
+
+pub struct Failure {
+    pub error: Error,
+    /// The flow, if it can be tried on another node without harm.
+    pub undelivered: Option<Flow>,
+}
+
+impl Dialer {
+    pub fn new(node: Arc<Node>, connector: Arc<dyn Connector>, counters: Arc<Counters>) -> Self {
+        let counted = counters.dialers.hold(1);
+        let peer = Arc::new(Peer::new(node, counters));
+        Self {
+            pool: Arc::new(Pool::new(peer, connector)),
+            _counted: counted,
+        }
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.pool.peer.node
+    }
+
+    /// Carries a flow until it ends. Dropping the future cuts the flow and frees all that it held.
+    pub async fn relay(&self, mut flow: Flow, patience: Patience) -> Result<(), Failure> {
+        let peer = &self.pool.peer;
+        if matches!(flow.destination, Destination::Udp(_)) && !peer.node.udp {
+            return Err(Failure {
+                error: Error::NoUdp,
+                undelivered: Some(flow),
+            });
+        }
+        let has_alternative = patience == Patience::Brief;
+        let limit = if has_alternative {
+            peer.patience() * 2
+        } else {
+            WAIT_LIMIT
+        };
+        let mut deadline = Instant::now() + limit;
+        let mut retries = 0;
+        peer.counters.streams.add(1);
+        let (error, undelivered) = loop {
+            let (reply, outcome) = oneshot::channel();
+            let waiter = Waiter {
+                ticket: Ticket {
+                    flow,
+                    reply,
+                    retries,
+                },
+                deadline,
+                has_alternative,
+            };
+            self.pool.update(|state, now| state.submit(now, waiter));
+            match (Pending {
+                pool: &self.pool,
+                outcome: Some(outcome),
+            })
+            .wait()
+            .await
+            {
+                Outcome::Finished {
+                    endpoint,
+                    rest,
+                    client_done,
+                } => match closing::finish(endpoint, rest, client_done).await {
+                    Ok(()) => return Ok(()),
+                    Err(error) => break (error, None),
+                },
+                Outcome::Failed(error) => break (error, None),
+                Outcome::Dismissed(back, error) => break (error, Some(back)),
+                Outcome::Undelivered(back, error) => {
+                    // A flow may sit unused on a good session for long before that one dies.
+                    let now = Instant::now();
+                    if retries == 0 && now > deadline + limit {
+                        deadline = now + limit;
+                    }
+                    let refused = matches!(error, Error::Password | Error::Alert(_));
+                    if retries == MAX_RETRIES || now >= deadline || (refused && has_alternative) {
+                        break (error, Some(back));
+                    }
+                    (flow, retries) = (back, retries + 1);
+                    peer.counters.stream_retries.add(1);
+                }
+            }
+        };
+        if !matches!(error, Error::Client(_) | Error::NoReply | Error::Retired) {
+            peer.counters.stream_failures.add(1);
+        }
+        Err(Failure { error, undelivered })
+    }
+
+    /// Retires the sessions whose address or route has changed, and doubts the rest.
+    pub fn network_changed(&self) {
+        self.pool.update(|state, _| {
+            state.recheck_paths(|socket| self.pool.connector.check_path(socket));
+        });
+    }
+
+    /// Takes no more flows, and closes each session as its streams end.
+    pub fn retire(&self) {
+        self.pool.update(|state, _| state.retire());
+        self.pool.stop_dials.cancel();
+        self.pool.tasks.close();
+    }
+
+    /// Completes when a retired dialer's last task has ended.
+    pub async fn drained(&self) {
+        self.pool.tasks.wait().await;
+    }
+
+    /// Cuts every stream, closes every session and joins every task.
+    pub async fn close(&self) {
+        self.abort();
+        self.drained().await;
+    }
+
+    fn abort(&self) {
+        self.retire();
+        for member in self.pool.shared.lock().state.members.values() {
+            member
+                .handle
+                .order(|orders| orders.abort = Some(Error::Retired));
+        }
+    }
+}
+
+impl Drop for Dialer {
+    fn drop(&mut self) {
+        self.abort();
+    }
+}
+
+/// A submitted flow. If it is dropped while still in the queue, it leaves at once.
+struct Pending<'a> {
+    pool: &'a Arc<Pool>,
+    outcome: Option<oneshot::Receiver<Outcome>>,
+}
+
+impl Pending<'_> {
+    async fn wait(mut self) -> Outcome {
+        let outcome = match &mut self.outcome {
+            Some(receiver) => receiver.await.ok(),
+            None => None,
+        };
+        self.outcome = None;
+        outcome.unwrap_or(Outcome::Failed(Error::Closed))
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        if self.outcome.take().is_some() {
+            self.pool.update(|state, _| {
+                state
+                    .waiters
+                    .retain(|waiter| !waiter.ticket.reply.is_closed());
+            });
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The tasks of a pool: one for each session, from its dial to its end, and one that keeps time.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use portable_atomic::AtomicU64;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::state::State;
+use crate::anytls::Error;
+use crate::anytls::peer::Peer;
+use crate::anytls::session::{Event, Handle, Owner, Session};
+use crate::anytls::transport::Connector;
+
+pub struct Pool {
+    pub peer: Arc<Peer>,
+    pub connector: Arc<dyn Connector>,
+    pub shared: Mutex<Shared>,
+    pub tasks: TaskTracker,
+    pub stop_dials: CancellationToken,
+    rearm: Notify,
+}
+
+pub struct Shared {
+    pub state: State,
+    /// When the timekeeper will wake; an unused node has none.
+    keeper: Option<Instant>,
+}
+
+impl Pool {
+    pub fn new(peer: Arc<Peer>, connector: Arc<dyn Connector>) -> Self {
+        Self {
+            shared: Mutex::new(Shared {
+                state: State::new(peer.clone()),
+                keeper: None,
+            }),
+            peer,
+            connector,
+            tasks: TaskTracker::new(),
+            stop_dials: CancellationToken::new(),
+            rearm: Notify::new(),
+        }
+    }
+
+    /// Changes the state, and starts whatever that calls for.
+    pub fn update(self: &Arc<Self>, change: impl FnOnce(&mut State, Instant)) {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let now = Instant::now();
+        let mut shared = self.shared.lock();
+        change(&mut shared.state, now);
+        let (dials, round) = (shared.state.settle(now), shared.state.round);
+        let mut start_keeper = false;
+        match (shared.state.next_wake(now), shared.keeper) {
+            (Some(wake), None) => (shared.keeper, start_keeper) = (Some(wake), true),
+            (wake, Some(armed)) if wake.is_none_or(|wake| wake < armed) => {
+                shared.keeper = Some(wake.unwrap_or(now));
+                self.rearm.notify_one();
+            }
+            _ => {}
+        }
+        // A runtime that is shutting down drops new tasks at once, and a slot's drop takes the lock.
+        drop(shared);
+
+        if start_keeper {
+            self.tasks.spawn(self.clone().keep_time());
+        }
+        for _ in 0..dials {
+            let id = NEXT_ID.fetch_add(1, Relaxed);
+            self.tasks.spawn(
+                Slot {
+                    pool: self.clone(),
+                    id,
+                    round,
+                    released: false,
+                }
+                .fill(),
+            );
+        }
+    }
+
+    async fn keep_time(self: Arc<Self>) {
+        loop {
+            let now = Instant::now();
+            self.update(|_, _| {});
+            let wake = {
+                let mut shared = self.shared.lock();
+                // `now` is from before the update, so a wait that ended during it is not missed.
+                shared.keeper = shared.state.next_wake(now);
+                shared.keeper
+            };
+            let Some(wake) = wake else { return };
+            let _ = timeout_at(wake, self.rearm.notified()).await;
+        }
+    }
+}
+
+/// A place among `max-sessions`, released however its task ends.
+struct Slot {
+    pool: Arc<Pool>,
+    id: u64,
+    round: u32,
+    released: bool,
+}
+
+impl Slot {
+    async fn fill(mut self) {
+        let pool = self.pool.clone();
+        pool.peer.counters.dials.add(1);
+        let began = Instant::now();
+        let dialled = pool
+            .stop_dials
+            .run_until_cancelled(pool.connector.connect())
+            .await;
+        let transport = match dialled.unwrap_or(Err(Error::Retired)) {
+            Ok(transport) => transport,
+            Err(error) => return self.release(Some(&error)),
+        };
+
+        let handle = Arc::new(Handle::new(self.id, transport.socket()));
+        pool.update(|state, now| state.join(now, handle.clone()));
+        let mut session = Session::new(&pool.peer, &handle, &self, transport, began.elapsed());
+        let ended = session.run().await;
+        // The pool hears first, so that the flows which come back find it already wary.
+        pool.update(|state, now| state.leave(now, self.id, self.round, ended.as_ref().err()));
+        let error = ended.err().unwrap_or(Error::Closed);
+        session.abandon(&error);
+        self.released = true;
+        for ticket in handle.unopened() {
+            ticket.hand_back(error.clone());
+        }
+    }
+
+    fn release(&mut self, error: Option<&Error>) {
+        if !std::mem::replace(&mut self.released, true) {
+            self.pool
+                .update(|state, now| state.leave(now, self.id, self.round, error));
+        }
+    }
+}
+
+impl Owner for Slot {
+    fn report(&self, event: Event) {
+        self.pool
+            .update(|state, now| state.on_event(now, self.id, event));
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // Only a panic or the end of the runtime gets here unreleased. A new dial could do no
+        // better in the second case, so the failure makes the pool back off.
+        self.release(Some(&Error::Broken("its task ended early".into())));
+    }
+}

@@ -1,0 +1,165 @@
+//! How a session's task and its pool talk: orders go down through a mailbox, events come up.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Waker};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use portable_atomic::AtomicU64;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use crate::anytls::buffer::Spill;
+use crate::anytls::transport::SocketId;
+use crate::anytls::{Endpoint, Error, Flow};
+use crate::stats::Total;
+
+/// A flow, and the way back to the task that waits for its end.
+pub struct Ticket {
+    pub flow: Flow,
+    /// Dropping the receiver cancels the flow.
+    pub reply: oneshot::Sender<Outcome>,
+    /// How many sessions have handed this flow back.
+    pub retries: u8,
+}
+
+pub enum Outcome {
+    /// The stream ended in order; `rest` has yet to reach the endpoint.
+    Finished {
+        endpoint: Box<dyn Endpoint>,
+        rest: Spill,
+        client_done: bool,
+    },
+    /// The flow can start again elsewhere without harm.
+    Undelivered(Flow, Error),
+    /// As `Undelivered`, but this node has nothing more to offer it.
+    Dismissed(Flow, Error),
+    Failed(Error),
+}
+
+impl Ticket {
+    pub fn hand_back(self, error: Error) {
+        // With no one waiting, dropping the flow is all that is left to do.
+        let _ = self.reply.send(Outcome::Undelivered(self.flow, error));
+    }
+
+    pub fn dismiss(self, error: Error) {
+        let _ = self.reply.send(Outcome::Dismissed(self.flow, error));
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// The server's first frame has come, so the password is right.
+    Proven,
+    /// Whatever doubt there was about the session is over.
+    Answered,
+    /// A stream was cut short, and its leftovers may still be in the way.
+    Unsettled,
+    /// An answer is late.
+    Overdue,
+    /// A stream no longer needs its seat.
+    Vacated(Service),
+    /// A stream that had given up its seat needs it again.
+    Reseated,
+    /// The session must take no more streams.
+    Spent,
+}
+
+/// What a stream's life says about the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Replied { reused: bool },
+    Ignored { reused: bool },
+    Unknown,
+}
+
+/// Receives a session's events.
+pub trait Owner: Send + Sync {
+    fn report(&self, event: Event);
+}
+
+#[derive(Default)]
+pub struct Orders {
+    pub tickets: Vec<Ticket>,
+    pub probe: bool,
+    /// End once the streams have.
+    pub retire: bool,
+    pub abort: Option<Error>,
+}
+
+/// The part of a session that other tasks may touch.
+pub struct Handle {
+    pub id: u64,
+    pub socket: SocketId,
+    pub bytes_up: Total,
+    pub bytes_down: Total,
+    born: Instant,
+    /// Milliseconds from `born` to the last stream byte.
+    used: AtomicU64,
+    paused: AtomicBool,
+    mailbox: Mutex<(Option<Orders>, Option<Waker>)>,
+}
+
+impl Handle {
+    pub fn new(id: u64, socket: SocketId) -> Self {
+        Self {
+            id,
+            socket,
+            bytes_up: Total::default(),
+            bytes_down: Total::default(),
+            born: Instant::now(),
+            used: AtomicU64::new(0),
+            paused: AtomicBool::new(false),
+            mailbox: Mutex::default(),
+        }
+    }
+
+    pub fn order(&self, change: impl FnOnce(&mut Orders)) {
+        let mut mailbox = self.mailbox.lock();
+        change(mailbox.0.get_or_insert_default());
+        let waker = mailbox.1.take();
+        drop(mailbox);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+    }
+
+    pub(super) fn take_orders(&self, cx: &Context<'_>) -> Option<Orders> {
+        let (orders, waker) = &mut *self.mailbox.lock();
+        waker.get_or_insert_with(|| cx.waker().clone());
+        orders.take()
+    }
+
+    /// The flows that were sent to a session which has ended.
+    pub fn unopened(&self) -> Vec<Ticket> {
+        let (orders, _) = std::mem::take(&mut *self.mailbox.lock());
+        orders.unwrap_or_default().tickets
+    }
+
+    pub fn age(&self, now: Instant) -> Duration {
+        now - self.born
+    }
+
+    /// The time since a stream last moved a byte.
+    pub fn quiet_for(&self, now: Instant) -> Duration {
+        self.age(now)
+            .saturating_sub(Duration::from_millis(self.used.load(Relaxed)))
+    }
+
+    pub(super) fn mark_used(&self, now: Instant) {
+        self.used.store(
+            self.age(now).as_millis().try_into().unwrap_or(u64::MAX),
+            Relaxed,
+        );
+    }
+
+    /// Whether the session has stopped reading for a slow client.
+    pub fn is_paused(&self) -> bool {
+        self.paused.load(Relaxed)
+    }
+
+    pub(super) fn set_paused(&self, paused: bool) {
+        self.paused.store(paused, Relaxed);
+    }
+}

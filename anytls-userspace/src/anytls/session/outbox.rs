@@ -1,0 +1,147 @@
+//! What a session sends: control frames first, then stream bytes, padded as the scheme says.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::ReadBuf;
+
+use crate::anytls::peer::Peer;
+use crate::anytls::transport::Transport;
+use crate::anytls::wire::frame::{self, Command, HEADER, MAX_PAYLOAD};
+use crate::anytls::wire::settings;
+use crate::anytls::{Endpoint, Error};
+
+/// Control frames that may wait for a server that does not read.
+const MAX_CONTROL: usize = 64 * 1024;
+/// Enough for the frames that open or close a few streams.
+const KEPT_CAPACITY: usize = 256;
+
+pub struct Outbox {
+    authentication: Option<Vec<u8>>,
+    control: Vec<u8>,
+    /// The number of the next packet, until padding is over.
+    packet: Option<u32>,
+}
+
+impl Outbox {
+    pub fn new(peer: &Peer) -> Self {
+        let scheme = peer.scheme();
+        let password = peer.node.password.expose();
+        let mut control = Vec::with_capacity(KEPT_CAPACITY);
+        settings::encode_settings(&mut control, &peer.node.client_metadata, &scheme);
+        let authentication = settings::authentication(password, &scheme, &mut fastrand::Rng::new());
+        Self {
+            authentication: Some(authentication),
+            control,
+            packet: Some(1),
+        }
+    }
+
+    pub fn queue(&mut self, command: Command, id: u32, payload: &[u8]) {
+        frame::encode(&mut self.control, command, id, payload);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.control.is_empty()
+    }
+
+    pub fn check_bound(&self) -> Result<(), Error> {
+        if self.control.len() > MAX_CONTROL {
+            return Err(Error::Broken(
+                "the server does not take our control frames".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Starts a packet in `buffer` with the waiting control frames, and room for `limit` more.
+    pub fn start<'a>(&mut self, buffer: &'a mut [u8], limit: usize) -> Batch<'a> {
+        let filled = self.control.len();
+        buffer[..filled].copy_from_slice(&self.control);
+        self.control.clear();
+        self.control.shrink_to(KEPT_CAPACITY);
+        Batch {
+            buffer: &mut buffer[..filled + limit],
+            filled,
+            payload: 0,
+        }
+    }
+
+    pub fn send(
+        &mut self,
+        cx: &mut Context<'_>,
+        transport: &mut dyn Transport,
+        peer: &Peer,
+        batch: &Batch<'_>,
+    ) -> Result<(), Error> {
+        if let Some(message) = self.authentication.take() {
+            transport.send(cx, &message)?;
+        }
+        let bytes = &batch.buffer[..batch.filled];
+        if let Some(packet) = self.packet.take() {
+            let scheme = peer.scheme();
+            if !scheme.ends_by(packet) {
+                self.packet = Some(packet + 1);
+                let mut rng = fastrand::Rng::new();
+                return scheme.shape(packet, bytes, &mut rng, |record| transport.send(cx, record));
+            }
+        }
+        transport.send(cx, bytes)
+    }
+}
+
+/// One packet's frames, built in place.
+pub struct Batch<'a> {
+    buffer: &'a mut [u8],
+    filled: usize,
+    payload: usize,
+}
+
+impl Batch<'_> {
+    pub fn len(&self) -> usize {
+        self.filled
+    }
+
+    /// How many stream bytes it holds.
+    pub fn payload(&self) -> usize {
+        self.payload
+    }
+
+    /// The largest payload that one more frame could have.
+    pub fn room(&self) -> usize {
+        (self.buffer.len() - self.filled)
+            .saturating_sub(HEADER)
+            .min(MAX_PAYLOAD)
+    }
+
+    /// Reads into the place of the next frame's payload, for [`Self::commit`] to keep.
+    pub fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut dyn Endpoint,
+        most: usize,
+    ) -> Poll<io::Result<&[u8]>> {
+        let room = self.room().min(most);
+        let place = &mut self.buffer[self.filled + HEADER..][..room];
+        let mut space = ReadBuf::new(place);
+        ready!(Pin::new(from).poll_read(cx, &mut space))?;
+        let length = space.filled().len();
+        Poll::Ready(Ok(&place[..length]))
+    }
+
+    pub fn commit(&mut self, id: u32, length: usize) {
+        let header = frame::header(Command::Psh, id, length);
+        self.buffer[self.filled..][..HEADER].copy_from_slice(&header);
+        self.filled += HEADER + length;
+        self.payload += length;
+    }
+
+    /// Adds a frame with as much of `bytes` as fits; returns how much that was.
+    pub fn push(&mut self, id: u32, bytes: &[u8]) -> usize {
+        let length = self.room().min(bytes.len());
+        self.buffer[self.filled + HEADER..][..length].copy_from_slice(&bytes[..length]);
+        self.commit(id, length);
+        length
+    }
+}

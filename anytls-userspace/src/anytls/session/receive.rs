@@ -1,0 +1,150 @@
+//! The frames that a session receives.
+
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use super::Session;
+use super::handle::Event;
+use super::stream::End;
+use crate::anytls::peer::Version;
+use crate::anytls::wire::frame::{Command, Item};
+use crate::anytls::wire::padding::Scheme;
+use crate::anytls::wire::settings;
+use crate::anytls::{Error, buffer};
+use crate::text;
+
+/// Pieces of one stream that go to its client in one write.
+const MAX_PIECES: usize = 64;
+
+impl Session<'_> {
+    /// Reads once, and acts on every frame that came. Returns how many bytes that was.
+    pub(super) fn receive(&mut self, cx: &mut Context<'_>) -> Result<usize, Error> {
+        buffer::with_plain(|scratch| {
+            let limit = self.receive_size.get(&self.peer.counters.buffered_bytes);
+            let Poll::Ready(length) = self.transport.poll_receive(cx, scratch, limit)? else {
+                return Ok(0);
+            };
+            let mut input = &scratch[..length];
+            // A server may hand a wrong password over to a web server.
+            if !self.proven && input.starts_with(b"HTTP/") {
+                return Err(Error::Password);
+            }
+            self.health.hear(self.now);
+
+            let mut pieces = [IoSlice::new(&[]); MAX_PIECES];
+            let (mut run_id, mut run_length, mut left_waiting) = (0, 0, false);
+            loop {
+                let item = self.decoder.next(&mut input);
+                let continues = matches!(item, Some(Item::Data { id, .. }) if id == run_id);
+                if run_length == MAX_PIECES || (run_length > 0 && !continues) {
+                    left_waiting |= self.on_data(cx, run_id, &mut pieces[..run_length]);
+                    run_length = 0;
+                }
+                match item {
+                    Some(Item::Data { id, bytes }) => {
+                        (run_id, pieces[run_length]) = (id, IoSlice::new(bytes));
+                        run_length += 1;
+                    }
+                    Some(Item::Control {
+                        command,
+                        id,
+                        payload,
+                    }) => self.on_control(command, id, &payload)?,
+                    None => break,
+                }
+            }
+            self.receive_size.record(length, left_waiting);
+            Ok(length)
+        })
+    }
+
+    /// Returns whether some of the bytes were left waiting.
+    fn on_data(&mut self, cx: &mut Context<'_>, id: u32, pieces: &mut [IoSlice<'_>]) -> bool {
+        self.on_stream_frame(id);
+        if !self.streams.iter().any(|stream| stream.id == id) {
+            let Some(guest) = self.take_guest(id) else {
+                return false;
+            };
+            self.streams.push(guest);
+            self.owner.report(Event::Reseated);
+        }
+        let length = pieces.iter().map(|piece| piece.len()).sum();
+        for total in [
+            &self.handle.bytes_down,
+            &self.peer.bytes_down,
+            &self.peer.counters.bytes_down,
+        ] {
+            total.add(length);
+        }
+        self.handle.mark_used(self.now);
+        let stream = self.streams.iter_mut().find(|stream| stream.id == id);
+        stream.is_some_and(|stream| stream.deliver(cx, pieces, self.now))
+    }
+
+    fn on_control(&mut self, command: Command, id: u32, payload: &[u8]) -> Result<(), Error> {
+        match command {
+            Command::Fin => {
+                self.on_stream_frame(id);
+                if let Some(stream) = self.streams.iter_mut().find(|stream| stream.id == id) {
+                    stream.close_by_server(self.now, || {
+                        self.peer.learned.lock().reports_failed_dials
+                    });
+                } else if let Some(mut guest) = self.take_guest(id) {
+                    guest.end(End::ByServer);
+                    guest.conclude();
+                }
+            }
+            Command::SynAck if !payload.is_empty() => {
+                self.peer.learned.lock().reports_failed_dials = true;
+                if let Some(stream) = self.streams.iter_mut().find(|stream| stream.id == id) {
+                    stream.end(End::Failed(Error::Refused(text::reason(payload))));
+                }
+            }
+            Command::HeartRequest => {
+                self.outbox.queue(Command::HeartResponse, id, &[]);
+                self.outbox.check_bound()?;
+            }
+            Command::HeartResponse if self.proven => {
+                if let Some(round_trip) = self.health.answer(self.now, id) {
+                    self.peer.record_round_trip(round_trip);
+                }
+            }
+            Command::ServerSettings if !self.proven => {
+                self.prove(if settings::announces_v2(payload) {
+                    Version::V2
+                } else {
+                    Version::V1
+                });
+            }
+            Command::UpdatePaddingScheme => {
+                if let Some(scheme) = Scheme::parse(payload) {
+                    self.peer.learned.lock().scheme = Arc::new(scheme);
+                }
+            }
+            Command::Alert if !payload.is_empty() => {
+                return Err(Error::Alert(text::reason(payload)));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// A later server would have sent its settings before any frame of a stream.
+    fn on_stream_frame(&mut self, id: u32) {
+        if !self.proven && (1..=self.last_id).contains(&id) {
+            self.prove(Version::V1);
+        }
+    }
+
+    fn prove(&mut self, version: Version) {
+        self.proven = true;
+        self.peer.learned.lock().version = Some(version);
+        let round_trip = self.health.learn(self.now, version);
+        // Version 1 first speaks when a target has, so its handshake is the better measure.
+        let round_trip = round_trip.filter(|_| version == Version::V2);
+        self.peer
+            .record_round_trip(round_trip.unwrap_or(self.setup / 2));
+        self.owner.report(Event::Proven);
+    }
+}

@@ -1,0 +1,360 @@
+//! One flow inside a session: what it may send, what waits for its client, and when it is over.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::handle::{Outcome, Service, Ticket};
+use super::health::STALL_LIMIT;
+use super::outbox::Batch;
+use crate::anytls::buffer::Spill;
+use crate::anytls::flow::is_tls_goodbye;
+use crate::anytls::{Destination, Error};
+use crate::stats::Gauge;
+
+/// First bytes that are kept so that the flow can start again on another session.
+const MAX_FIRST: usize = 16 * 1024;
+/// How long an opening stream waits for its echo on a session that is alive but slow.
+const OPENING_LIMIT: Duration = Duration::from_secs(10);
+/// AnyTLS has no half-close, and TCP does not tell it from a close. So after a client's end of
+/// input we listen on: briefly if it has had its answer, and longer if it has not.
+pub const LINGER: Duration = Duration::from_millis(1800);
+const REPLY_LIMIT: Duration = Duration::from_secs(30);
+const SETTLE: Duration = Duration::from_secs(1);
+/// The backlog at which a stream holds up the neighbours on its session, and for how long it may.
+const SHARED_BACKLOG: usize = 512 * 1024;
+const SHARED_STALL_LIMIT: Duration = Duration::from_secs(3);
+/// A stream that ends unanswered within these bounds may never have been dialled.
+const DIAL_LIMIT: Duration = Duration::from_secs(10);
+const UNDIALLED_UPLOAD: usize = 64 * 1024;
+
+#[expect(clippy::struct_excessive_bools, reason = "each varies independently")]
+pub struct Stream {
+    pub id: u32,
+    ticket: Ticket,
+    opened: Instant,
+    /// The probe that went before SYN, until it is answered.
+    probe: Option<u32>,
+    /// Bytes that must not be repeated may go out.
+    cleared: bool,
+    /// Every byte so far is in `flow.first`, and none that was sent matters.
+    replayable: bool,
+    first_sent: usize,
+    backlog: Spill,
+    /// The last time that the client took bytes, or anything else restarted a wait.
+    moved: Instant,
+    input: Input,
+    /// The client spoke last.
+    outstanding: bool,
+    uploaded: usize,
+    replied: bool,
+    end: Option<End>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Input {
+    Open,
+    /// Ended, with nothing outstanding.
+    Lingering,
+    /// Ended; its bytes may still be leaving, or ours may yet draw a reset from a closed client.
+    Settling {
+        ended: Instant,
+    },
+    AwaitingReply,
+}
+
+#[derive(Debug)]
+pub enum End {
+    ByServer,
+    /// The client has finished, and nothing more came for it.
+    Quiet,
+    Cancelled,
+    /// The session failed the stream, which starts again elsewhere if it can.
+    Abandoned(Error),
+    Failed(Error),
+}
+
+/// What a stream's deadlines depend on in its session.
+#[derive(Clone, Copy)]
+pub struct Surroundings {
+    pub shared: bool,
+    pub patience: Duration,
+    pub progress: Instant,
+}
+
+impl Stream {
+    pub fn new(
+        id: u32,
+        ticket: Ticket,
+        now: Instant,
+        probe: u32,
+        trusted: bool,
+        budget: &Gauge,
+    ) -> Self {
+        Self {
+            id,
+            outstanding: !ticket.flow.first.is_empty(),
+            ticket,
+            opened: now,
+            probe: Some(probe),
+            cleared: trusted,
+            replayable: true,
+            first_sent: 0,
+            backlog: Spill::new(budget),
+            moved: now,
+            input: Input::Open,
+            uploaded: 0,
+            replied: false,
+            end: None,
+        }
+    }
+
+    pub fn confirm_if(&mut self, is_answered: impl FnOnce(u32) -> bool) {
+        if self.probe.take_if(|probe| is_answered(*probe)).is_some() {
+            self.cleared = true;
+        }
+    }
+
+    /// Adds at most one frame to `batch`, which has room. Returns whether to ask again.
+    pub fn upload(&mut self, cx: &mut Context<'_>, batch: &mut Batch<'_>, now: Instant) -> bool {
+        if self.end.is_some() {
+            return false;
+        }
+        let flow = &mut self.ticket.flow;
+        if self.first_sent < flow.first.len() {
+            let repeatable =
+                flow.first.len() < MAX_FIRST && flow.endpoint.is_repeatable(&flow.first);
+            if !repeatable && !self.cleared {
+                return false;
+            }
+            self.replayable &= repeatable;
+            let sent = batch.push(self.id, &flow.first[self.first_sent..]);
+            self.first_sent += sent;
+            self.uploaded += sent;
+            return true;
+        }
+        if !self.replayable && self.first_sent > 0 {
+            (flow.first, self.first_sent) = (Vec::new(), 0);
+        }
+        if self.input != Input::Open {
+            return false;
+        }
+
+        let most = if self.replayable {
+            MAX_FIRST
+        } else {
+            usize::MAX
+        };
+        match batch.poll_read(cx, &mut *flow.endpoint, most) {
+            Poll::Pending => return false,
+            Poll::Ready(Err(error)) => self.fail(&error),
+            Poll::Ready(Ok([])) => {
+                self.moved = now;
+                self.input = if self.outstanding {
+                    Input::Settling { ended: now }
+                } else {
+                    Input::Lingering
+                };
+            }
+            Poll::Ready(Ok(bytes)) => {
+                self.outstanding |= !is_tls_goodbye(bytes);
+                if self.replayable {
+                    flow.first.extend_from_slice(bytes);
+                } else {
+                    let length = bytes.len();
+                    self.uploaded = self.uploaded.saturating_add(length);
+                    batch.commit(self.id, length);
+                }
+            }
+        }
+        true
+    }
+
+    /// Writes to the client, and keeps what it does not take. Returns whether any is kept.
+    pub fn deliver(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut pieces: &mut [IoSlice<'_>],
+        now: Instant,
+    ) -> bool {
+        if self.end.is_some() {
+            return false;
+        }
+        (self.probe, self.cleared, self.replayable) = (None, true, false);
+        (self.replied, self.outstanding) = (true, false);
+        if self.input != Input::Open {
+            self.input = Input::Settling { ended: now };
+        }
+        if self.backlog.is_empty() {
+            self.moved = now;
+            match Pin::new(&mut *self.ticket.flow.endpoint).poll_write_vectored(cx, pieces) {
+                Poll::Ready(Ok(written)) => IoSlice::advance_slices(&mut pieces, written),
+                Poll::Ready(Err(error)) => {
+                    self.fail(&error);
+                    return false;
+                }
+                Poll::Pending => {}
+            }
+        }
+        for piece in pieces {
+            self.backlog.push(piece);
+        }
+        !self.backlog.is_empty()
+    }
+
+    /// Writes what the client will take of the backlog, and notices a cancellation.
+    pub fn tend(&mut self, cx: &mut Context<'_>, now: Instant) {
+        if self.ticket.reply.poll_closed(cx).is_ready() {
+            self.end(End::Cancelled);
+        }
+        while !self.backlog.is_empty() && self.end.is_none() {
+            match Pin::new(&mut *self.ticket.flow.endpoint).poll_write(cx, self.backlog.bytes()) {
+                Poll::Ready(Ok(0)) => self.fail(&io::ErrorKind::WriteZero.into()),
+                Poll::Ready(Ok(written)) => {
+                    self.backlog.consume(written);
+                    self.moved = now;
+                }
+                Poll::Ready(Err(error)) => self.fail(&error),
+                Poll::Pending => break,
+            }
+        }
+    }
+
+    /// Whether the session must stop reading for this stream's sake.
+    pub fn is_full(&self, shared: bool) -> bool {
+        let tolerated = if shared && !self.backlog.over_budget() {
+            SHARED_BACKLOG
+        } else {
+            0
+        };
+        self.backlog.len() > tolerated && self.end.is_none()
+    }
+
+    pub fn deadline(&self, around: Surroundings) -> Option<Instant> {
+        [self.opening_deadline(around), self.client_deadline(around)]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    fn opening_deadline(&self, around: Surroundings) -> Option<Instant> {
+        self.probe.filter(|_| self.replayable)?;
+        // Each retry waits longer, so that a path which has merely become slow is used at last.
+        let patience = around.patience * (1 << self.ticket.retries.min(4));
+        Some((self.opened.max(around.progress) + patience).min(self.opened + OPENING_LIMIT))
+    }
+
+    fn client_deadline(&self, around: Surroundings) -> Option<Instant> {
+        let wait = match self.input {
+            _ if around.shared && self.is_full(true) => SHARED_STALL_LIMIT,
+            _ if !self.backlog.is_empty() => STALL_LIMIT,
+            Input::Open => return None,
+            Input::Lingering => LINGER,
+            Input::Settling { .. } => SETTLE,
+            Input::AwaitingReply => REPLY_LIMIT,
+        };
+        Some(self.moved + wait)
+    }
+
+    /// Acts on a deadline that has passed. `uploading` is whether TCP still holds bytes of ours.
+    pub fn expire(&mut self, now: Instant, around: Surroundings, uploading: bool) {
+        if self
+            .opening_deadline(around)
+            .is_some_and(|deadline| deadline <= now)
+        {
+            return self.end(End::Abandoned(Error::Silent));
+        }
+        if self
+            .client_deadline(around)
+            .is_none_or(|deadline| deadline > now)
+        {
+            return;
+        }
+        match self.input {
+            _ if !self.backlog.is_empty() => self.end(End::Failed(Error::Stalled)),
+            Input::Settling { ended } if now - ended < STALL_LIMIT => {
+                self.check_client();
+                self.moved = now;
+                if !uploading && self.probe.is_none() {
+                    self.input = Input::AwaitingReply;
+                }
+            }
+            _ if self.outstanding => self.end(End::Failed(Error::NoReply)),
+            _ => self.end(End::Quiet),
+        }
+    }
+
+    /// Notices a client that has gone while nothing was reading from it.
+    pub fn check_client(&mut self) {
+        if let Err(error) = self.ticket.flow.endpoint.check() {
+            self.fail(&error);
+        }
+    }
+
+    /// The server has sent FIN. Some report a failed dial in no other way.
+    pub fn close_by_server(&mut self, now: Instant, reports_failed_dials: impl FnOnce() -> bool) {
+        let looks_undialled = !self.replied
+            && self.input == Input::Open
+            && matches!(self.ticket.flow.destination, Destination::Tcp(_))
+            && now - self.opened < DIAL_LIMIT
+            && self.uploaded <= UNDIALLED_UPLOAD;
+        if looks_undialled && !reports_failed_dials() {
+            self.end(End::Failed(Error::Refused("it gave no reason".into())));
+        }
+        self.end(End::ByServer);
+    }
+
+    /// The first reason to end is the one that counts.
+    pub fn end(&mut self, end: End) {
+        self.end.get_or_insert(end);
+    }
+
+    fn fail(&mut self, error: &io::Error) {
+        self.end(End::Failed(Error::Client(error.kind())));
+    }
+
+    pub fn ending(&self) -> Option<&End> {
+        self.end.as_ref()
+    }
+
+    /// Since when the stream has been all but certainly over.
+    pub fn lingering_since(&self) -> Option<Instant> {
+        let settled = self.probe.is_none() && self.backlog.is_empty() && self.end.is_none();
+        (settled && self.input == Input::Lingering).then_some(self.moved)
+    }
+
+    pub fn service(&self) -> Service {
+        let reused = self.id > 1;
+        let turned_down = matches!(self.end, Some(End::Failed(Error::Refused(_))));
+        match self.ticket.flow.destination {
+            _ if self.replied => Service::Replied { reused },
+            Destination::Tcp(_) if turned_down || self.outstanding => Service::Ignored { reused },
+            _ => Service::Unknown,
+        }
+    }
+
+    pub fn trim(&mut self) {
+        self.backlog.trim();
+        self.ticket.flow.endpoint.trim();
+    }
+
+    /// Gives the flow back to the task that waits for it.
+    pub fn conclude(self) {
+        let Ticket { flow, reply, .. } = self.ticket;
+        let outcome = match self.end {
+            None | Some(End::Cancelled) => return,
+            Some(End::ByServer | End::Quiet) => Outcome::Finished {
+                endpoint: flow.endpoint,
+                rest: self.backlog,
+                client_done: self.input != Input::Open,
+            },
+            Some(End::Abandoned(error)) if self.replayable => Outcome::Undelivered(flow, error),
+            Some(End::Abandoned(error) | End::Failed(error)) => Outcome::Failed(error),
+        };
+        // With no one waiting, dropping the outcome cuts the endpoint.
+        let _ = reply.send(outcome);
+    }
+}

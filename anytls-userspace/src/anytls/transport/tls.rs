@@ -1,0 +1,270 @@
+//! TLS through rustls's unbuffered API, so that records pass through borrowed buffers: one large
+//! read or write covers many of them, and a quiet connection holds none.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use rustls::ClientConfig;
+use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
+use rustls::pki_types::ServerName;
+use rustls::unbuffered::{ConnectionState, EncryptError, WriteTraffic};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::{Delivery, SocketId, Transport};
+use crate::anytls::Error;
+use crate::anytls::buffer::{self, Spill};
+use crate::socket;
+use crate::stats::Gauge;
+
+/// Records are read this far into the buffer, so that the plaintext gathered at its front never
+/// catches up with them.
+const MAX_RECORD_PLAINTEXT: usize = 16 * 1024;
+/// The largest handshake message that rustls takes, and one more record.
+const MAX_UNFINISHED: usize = 84 * 1024;
+
+pub struct TlsTransport {
+    tls: UnbufferedClientConnection,
+    wire: Wire,
+    /// The start of a record or handshake message whose end has not arrived.
+    unfinished: Spill,
+    /// How the connection ended, held back until the plaintext before it has been handed over.
+    end: Option<Error>,
+    id: SocketId,
+}
+
+/// The socket, and the records that it has not taken yet.
+struct Wire {
+    stream: TcpStream,
+    unsent: Spill,
+    written: u64,
+}
+
+impl TlsTransport {
+    pub fn new(
+        stream: TcpStream,
+        config: Arc<ClientConfig>,
+        name: ServerName<'static>,
+        budget: &Gauge,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            id: SocketId {
+                local: stream.local_addr()?,
+                remote: stream.peer_addr()?,
+                cookie: socket2::SockRef::from(&stream).cookie()?,
+            },
+            tls: UnbufferedClientConnection::new(config, name)?,
+            wire: Wire {
+                stream,
+                unsent: Spill::new(budget),
+                written: 0,
+            },
+            unfinished: Spill::new(budget),
+            end: None,
+        })
+    }
+
+    pub fn poll_handshake(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        buffer::with_plain(|scratch| {
+            let mut received = 0;
+            loop {
+                // No server speaks before the authentication, so there is no plaintext to keep.
+                self.process(scratch, received);
+                if let Some(end) = self.end.take() {
+                    return Poll::Ready(Err(end));
+                }
+                ready!(self.poll_flush(cx))?;
+                if !self.tls.is_handshaking() {
+                    return Poll::Ready(Ok(()));
+                }
+                received = ready!(self.poll_records(cx, scratch, MAX_RECORD_PLAINTEXT))?;
+            }
+        })
+    }
+
+    /// Reads into `scratch`, leaving room in front for the unfinished bytes.
+    fn poll_records(
+        &mut self,
+        cx: &mut Context<'_>,
+        scratch: &mut [u8],
+        limit: usize,
+    ) -> Poll<Result<usize, Error>> {
+        if self.unfinished.len() > MAX_UNFINISHED {
+            return Poll::Ready(Err(Error::Broken("a TLS message is too large".into())));
+        }
+        let start = MAX_RECORD_PLAINTEXT + self.unfinished.len();
+        let mut space = ReadBuf::new(&mut scratch[start..start + limit]);
+        ready!(Pin::new(&mut self.wire.stream).poll_read(cx, &mut space))?;
+        Poll::Ready(match space.filled().len() {
+            0 => Err(Error::Closed),
+            received => Ok(received),
+        })
+    }
+
+    /// Runs what [`Self::poll_records`] read through rustls; returns the plaintext's length.
+    fn process(&mut self, scratch: &mut [u8], received: usize) -> usize {
+        let mut start = MAX_RECORD_PLAINTEXT;
+        let end = start + self.unfinished.len() + received;
+        scratch[start..][..self.unfinished.len()].copy_from_slice(self.unfinished.bytes());
+        self.unfinished.clear();
+
+        let mut plain = 0;
+        let mut more = true;
+        while more && self.end.is_none() {
+            let (front, records) = scratch[..end].split_at_mut(start);
+            let status = self.tls.process_tls_records(records);
+            start += status.discard;
+            match status.state {
+                Ok(ConnectionState::ReadTraffic(mut traffic)) => {
+                    if let Some(Ok(record)) = traffic.next_record() {
+                        front[plain..][..record.payload.len()].copy_from_slice(record.payload);
+                        plain += record.payload.len();
+                    }
+                }
+                Ok(ConnectionState::WriteTraffic(_) | ConnectionState::BlockedHandshake) => {
+                    more = false;
+                }
+                other => {
+                    self.end = other
+                        .map_err(Error::from)
+                        .and_then(|state| self.wire.serve(state))
+                        .err();
+                }
+            }
+        }
+        self.unfinished.push(&scratch[start..end]);
+        plain
+    }
+
+    fn write_with(
+        &mut self,
+        cx: &mut Context<'_>,
+        encrypt: impl FnOnce(
+            &mut WriteTraffic<'_, ClientConnectionData>,
+            &mut [u8],
+        ) -> Result<usize, EncryptError>,
+    ) -> Result<(), Error> {
+        loop {
+            let status = self.tls.process_tls_records(self.unfinished.bytes_mut());
+            match status.state? {
+                ConnectionState::WriteTraffic(mut traffic) => {
+                    return buffer::with_cipher(|records| {
+                        let length = encrypt(&mut traffic, records)
+                            .map_err(|error| Error::Broken(error.to_string()))?;
+                        self.wire.write(cx, &records[..length])
+                    });
+                }
+                other => self.wire.serve(other)?,
+            }
+        }
+    }
+}
+
+impl Wire {
+    /// Queues the records that rustls itself wants sent. Any other state is the connection's end.
+    fn serve(&mut self, state: ConnectionState<'_, '_, ClientConnectionData>) -> Result<(), Error> {
+        match state {
+            ConnectionState::EncodeTlsData(mut message) => buffer::with_cipher(|records| {
+                let length = message
+                    .encode(records)
+                    .map_err(|error| Error::Broken(error.to_string()))?;
+                self.unsent.push(&records[..length]);
+                Ok(())
+            }),
+            ConnectionState::TransmitTlsData(transmit) => {
+                transmit.done();
+                Ok(())
+            }
+            _ => Err(Error::Closed),
+        }
+    }
+
+    fn write(&mut self, cx: &mut Context<'_>, mut records: &[u8]) -> Result<(), Error> {
+        if self.unsent.is_empty()
+            && let Poll::Ready(count) = Pin::new(&mut self.stream).poll_write(cx, records)?
+        {
+            self.written += count as u64;
+            records = &records[count..];
+        }
+        self.unsent.push(records);
+        Ok(())
+    }
+}
+
+impl Transport for TlsTransport {
+    fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        scratch: &mut [u8],
+        limit: usize,
+    ) -> Poll<Result<usize, Error>> {
+        loop {
+            if let Some(end) = &self.end {
+                return Poll::Ready(Err(end.clone()));
+            }
+            let received = ready!(self.poll_records(cx, scratch, limit))?;
+            let plain = self.process(scratch, received);
+            if plain > 0 {
+                return Poll::Ready(Ok(plain));
+            }
+        }
+    }
+
+    fn send(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> Result<(), Error> {
+        self.write_with(cx, |traffic, records| traffic.encrypt(plain, records))
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let Wire {
+            stream,
+            unsent,
+            written,
+        } = &mut self.wire;
+        while !unsent.is_empty() {
+            let count = ready!(Pin::new(&mut *stream).poll_write(cx, unsent.bytes()))?;
+            *written += count as u64;
+            unsent.consume(count);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn close(&mut self, cx: &mut Context<'_>) {
+        // The socket closes next, whether or not this goes out.
+        let _ = self.write_with(cx, rustls::unbuffered::WriteTraffic::queue_close_notify);
+    }
+
+    fn sent(&self) -> u64 {
+        self.wire.written + self.wire.unsent.len() as u64
+    }
+
+    fn delivery(&self) -> Delivery {
+        let Wire {
+            stream, written, ..
+        } = &self.wire;
+        Delivery {
+            acknowledged: socket::unacknowledged(stream)
+                .map_or(0, |queued| written.saturating_sub(queued)),
+            ignored_for: socket::ignored_for(stream).unwrap_or(None),
+        }
+    }
+
+    fn trim(&mut self) {
+        self.unfinished.trim();
+        self.wire.unsent.trim();
+    }
+
+    fn socket(&self) -> SocketId {
+        self.id
+    }
+}
+
+impl Drop for TlsTransport {
+    fn drop(&mut self) {
+        // Left alone, the kernel would retransmit to a dead peer for minutes, and might deliver a
+        // request long after its client was told that it failed.
+        if self.delivery().ignored_for.is_some() {
+            let _ = self.wire.stream.set_zero_linger();
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! Which certificates a node accepts, and how to explain a refusal.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, WebPkiServerVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{
+    CertificateError, CipherSuite, ClientConfig, DigitallySignedStruct, RootCertStore,
+    SignatureScheme,
+};
+
+use crate::anytls::Error;
+use crate::config::{TlsOptions, Trust};
+
+/// rustls keeps eight tickets a server, and needs room for two servers to keep any.
+const TICKETS: usize = 32;
+
+pub fn client_config(options: &TlsOptions) -> Result<Arc<ClientConfig>, Error> {
+    let provider = Arc::new(provider());
+    let builder = ClientConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?;
+    let mut config = match &options.trust {
+        Trust::SystemRoots => builder.with_root_certificates(system_roots()?),
+        trust => builder
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier {
+                trust: trust.clone(),
+                provider,
+            })),
+    }
+    .with_no_client_auth();
+    config.alpn_protocols = options
+        .alpn
+        .iter()
+        .map(|name| name.clone().into_bytes())
+        .collect();
+    config.resumption = Resumption::in_memory_sessions(TICKETS);
+    Ok(Arc::new(config))
+}
+
+/// The system's CA certificates, read once. A failure is not kept, so installing them is enough.
+pub fn system_roots() -> Result<Arc<RootCertStore>, Error> {
+    static ROOTS: Mutex<Option<Arc<RootCertStore>>> = Mutex::new(None);
+    let mut cached = ROOTS.lock();
+    if let Some(roots) = &*cached {
+        return Ok(roots.clone());
+    }
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if roots.is_empty() {
+        return Err(Error::Certificate(
+            "this system has no CA certificates; install ca-bundle".into(),
+        ));
+    }
+    Ok(cached.insert(Arc::new(roots)).clone())
+}
+
+/// Servers mostly follow our order, so the cipher that is cheapest on this CPU goes first.
+fn provider() -> CryptoProvider {
+    #[cfg(target_arch = "x86_64")]
+    let has_aes = is_x86_feature_detected!("aes");
+    #[cfg(target_arch = "aarch64")]
+    let has_aes = std::arch::is_aarch64_feature_detected!("aes");
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let has_aes = false;
+
+    #[expect(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but is small and builds for MIPS"
+    )]
+    let mut provider = rustls::crypto::ring::default_provider();
+    provider
+        .cipher_suites
+        .sort_by_key(|suite| match suite.suite() {
+            CipherSuite::TLS13_AES_128_GCM_SHA256 if has_aes => 0,
+            CipherSuite::TLS13_CHACHA20_POLY1305_SHA256 if !has_aes => 0,
+            _ if suite.tls13().is_some() => 1,
+            _ => 2,
+        });
+    provider
+}
+
+#[derive(Debug)]
+struct Verifier {
+    trust: Trust,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let mut roots = RootCertStore::empty();
+        match &self.trust {
+            Trust::Anything => return Ok(ServerCertVerified::assertion()),
+            Trust::Pin(pin) => {
+                let pinned = |cert: &CertificateDer<'_>| {
+                    ring::digest::digest(&ring::digest::SHA256, cert).as_ref() == pin
+                };
+                if pinned(leaf) {
+                    return Ok(ServerCertVerified::assertion());
+                }
+                // Anyone can attach a pinned CA to a chain, so the leaf must really come from it.
+                let issuer = chain.iter().find(|cert| pinned(cert));
+                roots.add(
+                    issuer
+                        .ok_or(CertificateError::ApplicationVerificationFailure)?
+                        .clone(),
+                )?;
+            }
+            Trust::Roots(certificates) => {
+                // `openssl req -x509` marks a self-signed leaf as a CA, which path building refuses.
+                if certificates.iter().any(|cert| cert == leaf) {
+                    let parsed = rustls::server::ParsedCertificate::try_from(leaf)?;
+                    rustls::client::verify_server_name(&parsed, name)?;
+                    return Ok(ServerCertVerified::assertion());
+                }
+                roots.add_parsable_certificates(certificates.iter().cloned());
+            }
+            Trust::SystemRoots => {}
+        }
+        WebPkiServerVerifier::builder_with_provider(Arc::new(roots), self.provider.clone())
+            .build()
+            .map_err(|_| CertificateError::UnknownIssuer)?
+            .verify_server_cert(leaf, chain, name, ocsp, now)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(
+            message,
+            cert,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        cert: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(
+            message,
+            cert,
+            signed,
+            &self.provider.signature_verification_algorithms,
+        )
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider
+            .signature_verification_algorithms
+            .supported_schemes()
+    }
+}
+
+impl From<rustls::Error> for Error {
+    fn from(error: rustls::Error) -> Self {
+        use CertificateError as Cause;
+        let rustls::Error::InvalidCertificate(cause) = error else {
+            return Self::Broken(error.to_string());
+        };
+        Self::Certificate(match cause {
+            Cause::NotValidYet | Cause::NotValidYetContext { .. } => {
+                return Self::Clock("not valid yet");
+            }
+            Cause::Expired | Cause::ExpiredContext { .. } => return Self::Clock("expired"),
+            Cause::ApplicationVerificationFailure => "it does not match `fingerprint`".into(),
+            Cause::UnknownIssuer => {
+                "its issuer is unknown; for a private CA, set `ca-file` or `fingerprint`".into()
+            }
+            Cause::NotValidForName | Cause::NotValidForNameContext { .. } => {
+                format!(
+                    "{}; check `sni`",
+                    crate::text::reason(cause.to_string().as_bytes())
+                )
+            }
+            other => format!("{other}; if it is self-signed, set `ca-file` or `fingerprint`"),
+        })
+    }
+}

@@ -1,0 +1,237 @@
+//! `anytls-gateway doctor`: checks the system and then each node, with a remedy for each failure.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use clap::Args;
+use serde::Serialize;
+use tokio::sync::Semaphore;
+
+use super::ConfigFile;
+use crate::anytls::{self, Error, Resolver, Step};
+use crate::config::{Node, Trust};
+use crate::daemon::Setup;
+use crate::datapath::{self, Problem};
+use crate::outbound::SystemResolver;
+use crate::text::Printable;
+
+/// The start of 2026, before this program was written. A router with no battery boots earlier.
+const EARLIEST_TIME: Duration = Duration::from_hours(490_896);
+const NODES_AT_ONCE: usize = 8;
+const STEPS: [&str; 5] = ["resolve", "connect", "TLS", "password", "heartbeat"];
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    config: ConfigFile,
+    /// Print the checks as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Check {
+    subject: String,
+    ok: bool,
+    detail: String,
+    remedy: Option<String>,
+}
+
+impl Check {
+    fn passed(subject: impl Into<String>, detail: impl Into<String>) -> Self {
+        Self {
+            subject: subject.into(),
+            ok: true,
+            detail: detail.into(),
+            remedy: None,
+        }
+    }
+
+    fn failed(
+        subject: impl Into<String>,
+        detail: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self {
+            subject: subject.into(),
+            ok: false,
+            detail: detail.into(),
+            remedy: Some(remedy.into()),
+        }
+    }
+
+    fn print(&self, out: &mut impl Write) -> std::io::Result<()> {
+        let mark = if self.ok { "ok  " } else { "FAIL" };
+        writeln!(
+            out,
+            "{mark} {}: {}",
+            Printable(&self.subject),
+            Printable(&self.detail)
+        )?;
+        self.remedy
+            .iter()
+            .try_for_each(|remedy| writeln!(out, "     fix: {}", Printable(remedy)))
+    }
+}
+
+pub fn run(out: &mut impl Write, options: &Options) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let _entered = runtime.enter();
+    let mut checks = Vec::new();
+    let mut report = |found: Vec<Check>| {
+        if !options.json {
+            found.iter().try_for_each(|check| check.print(out))?;
+        }
+        checks.extend(found);
+        std::io::Result::Ok(())
+    };
+
+    let setup = Setup::load(&options.config.path);
+    report(check_system(&setup))?;
+    let turns = Arc::new(Semaphore::new(NODES_AT_ONCE));
+    let nodes = setup.map(|setup| setup.config.nodes).unwrap_or_default();
+    let start = |node| {
+        let turns = turns.clone();
+        tokio::spawn(async move {
+            let _turn = turns.acquire().await;
+            check_node(Arc::new(node), Arc::new(SystemResolver)).await
+        })
+    };
+    for task in nodes.into_iter().map(start).collect::<Vec<_>>() {
+        report(runtime.block_on(task)?)?;
+    }
+
+    let failures = checks.iter().filter(|check| !check.ok).count();
+    match failures {
+        _ if options.json => super::print_json(
+            out,
+            &serde_json::json!({ "ok": failures == 0, "checks": checks }),
+        )?,
+        0 => writeln!(out, "all {} checks passed", checks.len())?,
+        _ => writeln!(out, "{failures} of {} checks failed", checks.len())?,
+    }
+    Ok(if failures == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+fn check_system(setup: &Result<Setup, crate::config::Error>) -> Vec<Check> {
+    let mut checks = vec![match setup {
+        Ok(_) => Check::passed("config", "valid"),
+        Err(error) => Check::failed(
+            "config",
+            error.to_string(),
+            "correct the file; `anytls-gateway check` tries it again",
+        ),
+    }];
+    let config = setup.as_ref().ok().map(|setup| &setup.config);
+    // A config that only opens a local port needs nothing of the kernel.
+    if let Some(interfaces) = config.map_or(Some(&[][..]), |config| {
+        Some(&config.lan.as_ref()?.interfaces)
+    }) {
+        checks.extend(datapath::probe(interfaces).into_iter().map(
+            |finding| match finding.result {
+                Ok(detail) => Check::passed(finding.subject, detail),
+                Err(Problem { cause, remedy }) => Check::failed(finding.subject, cause, remedy),
+            },
+        ));
+    }
+    checks.push(
+        if SystemTime::now() < SystemTime::UNIX_EPOCH + EARLIEST_TIME {
+            Check::failed(
+                "clock",
+                "it is in the past, so certificates will be refused",
+                CLOCK_REMEDY,
+            )
+        } else {
+            Check::passed("clock", "plausible")
+        },
+    );
+    let needs_roots = config.is_none_or(|config| {
+        config
+            .nodes
+            .iter()
+            .any(|node| node.tls.trust == Trust::SystemRoots)
+    });
+    checks.push(match anytls::system_roots() {
+        Ok(roots) => Check::passed("CA roots", format!("{} found", roots.len())),
+        Err(_) if needs_roots => Check::failed(
+            "CA roots",
+            "none found",
+            "install ca-bundle (ca-certificates on Debian)",
+        ),
+        Err(_) => Check::passed("CA roots", "none found, but no node needs them"),
+    });
+    checks
+}
+
+async fn check_node(node: Arc<Node>, resolver: Arc<dyn Resolver>) -> Vec<Check> {
+    let subject = |step: usize| format!("node {}, {}", node.name, STEPS[step.min(STEPS.len() - 1)]);
+    let mut checks = Vec::new();
+    let outcome = anytls::examine(node.clone(), resolver, |step| {
+        let detail = match step {
+            Step::Resolved(addresses) => addresses
+                .iter()
+                .map(|address| address.ip().to_string())
+                .collect::<Vec<_>>()
+                .join(", "),
+            Step::Connected(address) => address.to_string(),
+            Step::Secured if node.tls.trust == Trust::Anything => {
+                "established, with the certificate unchecked".into()
+            }
+            Step::Secured => "the certificate is good".into(),
+            Step::Authenticated => "accepted".into(),
+            Step::Heartbeat(time) => format!("answered in {} ms", time.as_millis()),
+            Step::Silence => {
+                "not refused, but not confirmed: a version 1 server answers nothing".into()
+            }
+        };
+        checks.push(Check::passed(subject(checks.len()), detail));
+    });
+    if let Err(error) = outcome.await {
+        checks.push(Check::failed(
+            subject(checks.len()),
+            error.to_string(),
+            remedy(&error),
+        ));
+    }
+    checks
+}
+
+const CLOCK_REMEDY: &str = "set the time (`service sysntpd restart` on OpenWrt)";
+
+fn remedy(error: &Error) -> String {
+    match error {
+        Error::Resolve(_) => {
+            "check the spelling of `server`, and that the router itself can resolve names"
+        }
+        Error::NoRoute(_) => {
+            "bring the WAN up, and check `interface-name`, `routing-mark` and `ip-version`"
+        }
+        Error::Connect(..) => {
+            "check `server` and `port`, and that the server runs and is not blocked"
+        }
+        Error::Handshake(_) => "check `port`, `sni` and `alpn`; a REALITY node cannot be used",
+        Error::Certificate(_) => {
+            "check `sni`; trust a private certificate with `ca-file` or `fingerprint`"
+        }
+        Error::Clock(_) => {
+            return format!("{CLOCK_REMEDY}; if it is right, the server needs a new certificate");
+        }
+        Error::Password => {
+            "check `password`; if the provider admits only some clients, set `client-metadata`"
+        }
+        Error::Alert(_) => {
+            "do what the server's message asks; providers often check `client-metadata`"
+        }
+        _ => "check that this is an AnyTLS server, and look at its log",
+    }
+    .into()
+}

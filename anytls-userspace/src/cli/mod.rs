@@ -1,0 +1,130 @@
+//! The command line.
+
+mod doctor;
+mod status;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use crate::control::{self, InstanceLock, Request};
+use crate::daemon::{self, Setup};
+use crate::text::Printable;
+use crate::{datapath, logging};
+
+/// An eBPF-assisted transparent AnyTLS proxy for routers
+#[derive(Parser)]
+#[command(name = "anytls-gateway", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// The daemon's control socket
+    #[arg(long, global = true, value_name = "PATH", env = "ANYTLS_GATEWAY_SOCKET", default_value = control::DEFAULT_SOCKET)]
+    socket: PathBuf,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the gateway in the foreground; SIGHUP reloads, SIGTERM stops
+    Run(ConfigFile),
+    /// Validate a config file, without root or a network
+    Check(ConfigFile),
+    /// Show what the running gateway is doing
+    Status(status::Options),
+    /// Make the running gateway read its config again; open flows continue
+    Reload,
+    /// Remove all kernel state that a stopped gateway has left, lifting `on-failure: block`
+    Cleanup,
+    /// Check this system and each node, and say how to fix what fails
+    Doctor(doctor::Options),
+}
+
+#[derive(Args)]
+struct ConfigFile {
+    /// The config file
+    #[arg(
+        short = 'c',
+        long = "config",
+        value_name = "FILE",
+        default_value = "/etc/anytls-gateway/config.yaml"
+    )]
+    path: PathBuf,
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, socket } = Cli::parse();
+    let out = &mut io::stdout();
+    let outcome = match command {
+        Command::Run(file) => run(&file.path, &socket),
+        Command::Check(file) => check(out, &file.path),
+        Command::Status(options) => status::run(out, &socket, &options),
+        Command::Reload => reload(out, &socket),
+        Command::Cleanup => cleanup(out, &socket),
+        Command::Doctor(options) => doctor::run(out, &options),
+    };
+    outcome.unwrap_or_else(|error| {
+        // A reader such as `head` has seen enough.
+        if error
+            .downcast_ref()
+            .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        for (index, line) in format!("{error:#}").lines().enumerate() {
+            let _ = writeln!(
+                io::stderr(),
+                "{}{}",
+                if index == 0 { "error: " } else { "  " },
+                Printable(line)
+            );
+        }
+        ExitCode::FAILURE
+    })
+}
+
+fn run(config: &Path, socket: &Path) -> Result<ExitCode> {
+    logging::start()?;
+    let outcome = daemon::run(config, socket);
+    logging::flush();
+    outcome.map(|()| ExitCode::SUCCESS)
+}
+
+fn check(out: &mut impl Write, path: &Path) -> Result<ExitCode> {
+    let setup = Setup::load(path)?;
+    print_warnings(out, &setup.warnings)?;
+    writeln!(out, "{} is valid", path.display())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn reload(out: &mut impl Write, socket: &Path) -> Result<ExitCode> {
+    let warnings: Vec<String> =
+        control::ask(socket, &Request::Reload).map_err(|error| error.context("not reloaded"))?;
+    print_warnings(out, &warnings)?;
+    writeln!(out, "reloaded")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn cleanup(out: &mut impl Write, socket: &Path) -> Result<ExitCode> {
+    let _lock = InstanceLock::take(socket)?;
+    match datapath::cleanup()? {
+        0 => writeln!(out, "nothing was left in the kernel")?,
+        _ => writeln!(
+            out,
+            "removed all kernel state; the LAN is forwarded directly"
+        )?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_warnings(out: &mut impl Write, warnings: &[String]) -> io::Result<()> {
+    warnings
+        .iter()
+        .try_for_each(|warning| writeln!(out, "warning: {}", Printable(warning)))
+}
+
+fn print_json(out: &mut impl Write, value: &impl serde::Serialize) -> Result<()> {
+    Ok(writeln!(out, "{}", serde_json::to_string_pretty(value)?)?)
+}

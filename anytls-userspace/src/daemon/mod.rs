@@ -1,0 +1,193 @@
+//! Wires the parts together, and follows signals, reloads and the network until told to stop.
+
+mod process;
+mod setup;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Instant, timeout};
+use tracing::{error, info, warn};
+
+pub use setup::Setup;
+
+use crate::control::{self, Gateway, InstanceLock, ReloadReply};
+use crate::datapath::Datapath;
+use crate::inbound::Inbound;
+use crate::logging;
+use crate::outbound::{Outbounds, SystemResolver};
+use crate::stats::Counters;
+
+/// Together these stay under 3 s; procd kills after 5.
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+const THREAD_LIMIT: Duration = Duration::from_millis(200);
+
+/// Runs in the foreground until SIGTERM or SIGINT.
+pub fn run(config_path: &Path, socket_path: &Path) -> Result<()> {
+    process::allow_all_descriptors();
+    let runtime = process::runtime().context("cannot start threads")?;
+    let outcome = runtime.block_on(serve(config_path, socket_path));
+    runtime.shutdown_timeout(THREAD_LIMIT);
+    outcome
+}
+
+async fn serve(config_path: &Path, socket_path: &Path) -> Result<()> {
+    // First of all, so that an early signal waits for us instead of killing us.
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let setup = Setup::load(config_path)?;
+    logging::set_level(setup.config.log_level);
+    log_warnings(&setup.warnings);
+    let lock = InstanceLock::take(socket_path)?;
+    let listener = control::listen(socket_path, &lock)?;
+    let (reloads, mut reload_requests) = mpsc::channel(1);
+    let mut daemon = Daemon::start(config_path, setup, reloads)?;
+    daemon
+        .services
+        .spawn(control::serve(listener, daemon.gateway.clone()));
+    info!(
+        "anytls-gateway {}: gateway is ready",
+        env!("CARGO_PKG_VERSION")
+    );
+
+    let reloading = async {
+        loop {
+            let reply = tokio::select! {
+                _ = hangup.recv() => None,
+                Some(reply) = reload_requests.recv() => Some(reply),
+            };
+            let outcome = daemon.reload().await.map_err(|error| format!("{error:#}"));
+            match &outcome {
+                Ok(warnings) => {
+                    log_warnings(warnings);
+                    info!("the config is reloaded");
+                }
+                Err(error) => error!("the old config stays in use: {error}"),
+            }
+            if let Some(reply) = reply {
+                let _ = reply.send(outcome);
+            }
+        }
+    };
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        () = reloading => {}
+    }
+
+    daemon.stop().await;
+    let _ = std::fs::remove_file(socket_path);
+    info!("the gateway has stopped");
+    Ok(())
+}
+
+fn log_warnings(warnings: &[String]) {
+    for warning in warnings {
+        warn!("{warning}");
+    }
+}
+
+struct Daemon {
+    config_path: PathBuf,
+    gateway: Arc<Gateway>,
+    inbound: Arc<Inbound>,
+    /// Tasks that run for as long as we do.
+    services: JoinSet<()>,
+}
+
+impl Daemon {
+    fn start(config_path: &Path, setup: Setup, reloads: mpsc::Sender<ReloadReply>) -> Result<Self> {
+        let Setup { config, router, .. } = setup;
+        let counters = Arc::new(Counters::default());
+        let outbounds = Arc::new(Outbounds::new(counters.clone(), Arc::new(SystemResolver)));
+        outbounds.apply(&config);
+
+        let (datapath, listeners) = config
+            .lan
+            .as_ref()
+            .map(|_| Datapath::start(&config))
+            .transpose()?
+            .unzip();
+        let datapath = datapath.map(Arc::new);
+        let inbound = Arc::new(Inbound::new(
+            &config,
+            router,
+            datapath.clone(),
+            outbounds.clone(),
+            counters.clone(),
+        ));
+        let mut services = JoinSet::new();
+        if let (Some(datapath), Some(listeners)) = (&datapath, listeners) {
+            datapath.set_node_endpoints(&outbounds.endpoints())?;
+            inbound.serve_lan(listeners)?;
+            let (mut changes, outbounds) = (datapath.network_changes(), outbounds.clone());
+            services.spawn(async move {
+                while changes.changed().await.is_ok() {
+                    outbounds.network_changed();
+                }
+            });
+        }
+
+        let gateway = Arc::new(Gateway {
+            started: Instant::now(),
+            counters,
+            outbounds,
+            datapath,
+            reloads,
+        });
+        services.spawn(control::publish(gateway.clone()));
+        Ok(Self {
+            config_path: config_path.into(),
+            gateway,
+            inbound,
+            services,
+        })
+    }
+
+    /// Returns the new config's warnings. Whatever can fail comes before anything changes.
+    async fn reload(&self) -> Result<Vec<String>> {
+        let (path, datapath) = (self.config_path.clone(), self.gateway.datapath.clone());
+        let prepare = move || {
+            let setup = Setup::load(&path)?;
+            ensure!(
+                setup.config.lan.is_some() == datapath.is_some(),
+                "adding or removing `lan` needs a restart"
+            );
+            if let Some(datapath) = datapath {
+                datapath.apply(&setup.config)?;
+            }
+            Ok(setup)
+        };
+        let Setup {
+            config,
+            router,
+            warnings,
+        } = spawn_blocking(prepare).await??;
+        logging::set_level(config.log_level);
+        self.gateway.outbounds.apply(&config);
+        self.inbound.apply(&config, router);
+        Ok(warnings)
+    }
+
+    async fn stop(mut self) {
+        self.services.shutdown().await;
+        // Flows end first, while their resets still have a way to the LAN.
+        let close = async {
+            self.inbound.close().await;
+            self.gateway.outbounds.close().await;
+        };
+        if timeout(CLOSE_LIMIT, close).await.is_err() {
+            warn!("some flows did not close in time");
+        }
+        if let Some(datapath) = &self.gateway.datapath {
+            datapath.stop().await;
+        }
+    }
+}

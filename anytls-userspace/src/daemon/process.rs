@@ -1,0 +1,29 @@
+//! The process's own resources: threads and descriptors.
+
+use std::io;
+use std::num::NonZero;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Runtime};
+
+/// Routers have no more cores, and each thread costs memory.
+const MAX_WORKERS: usize = 4;
+/// For name lookups, files and slow kernel calls.
+const MAX_BLOCKING_THREADS: usize = 16;
+
+pub fn runtime() -> io::Result<Runtime> {
+    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+    Builder::new_multi_thread()
+        .worker_threads(cores.min(MAX_WORKERS))
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .thread_name("anytls-worker")
+        .enable_all()
+        .build()
+}
+
+pub fn allow_all_descriptors() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        // Limits on flows follow whatever we end up with.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+}

@@ -1,0 +1,101 @@
+//! Accepts TCP connections, and sheds them when there are too many or descriptors run out.
+
+use std::fs::File;
+use std::io;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use socket2::{SockRef, Socket};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tracing::warn;
+
+use super::Inbound;
+use super::admission::Pass;
+use crate::datapath::readable;
+use crate::socket::UNSENT_LIMIT;
+
+/// Keeps a failure that lasts from spinning.
+const PAUSE: Duration = Duration::from_millis(50);
+
+pub struct Acceptor {
+    listener: AsyncFd<Socket>,
+    /// Given up when descriptors run out, so that a connection can be accepted and refused.
+    reserve: Option<File>,
+}
+
+pub struct Accepted {
+    /// Non-blocking.
+    pub stream: TcpStream,
+    pub source: SocketAddr,
+    pub pass: Pass,
+}
+
+impl Acceptor {
+    pub fn new(listener: TcpListener) -> io::Result<Self> {
+        let listener = Socket::from(listener);
+        listener.set_nonblocking(true)?;
+        // Accepted sockets inherit this, which saves each flow the call.
+        listener.set_tcp_notsent_lowat(UNSENT_LIMIT)?;
+        Ok(Self {
+            listener: readable(listener)?,
+            reserve: reserve(),
+        })
+    }
+
+    pub async fn next(&mut self, inbound: &Inbound) -> Accepted {
+        loop {
+            match self.listener.async_io(Interest::READABLE, accept).await {
+                Ok((stream, source)) => {
+                    if let Some(pass) = inbound.tcp_admission.admit(source.ip()) {
+                        return Accepted {
+                            stream,
+                            source,
+                            pass,
+                        };
+                    }
+                    warn!(
+                        "refusing connections from {}: too many flows are open",
+                        source.ip()
+                    );
+                    inbound.counters.flows_shed.add(1);
+                    reset(&stream);
+                }
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                    self.reserve = None;
+                    let refused = accept(self.listener.get_ref()).map(|(stream, _)| reset(&stream));
+                    self.reserve = reserve();
+                    if refused.is_ok() {
+                        warn!("refusing connections: out of file descriptors");
+                        inbound.counters.flows_shed.add(1);
+                    } else {
+                        tokio::time::sleep(PAUSE).await;
+                    }
+                }
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    warn!("cannot accept a connection: {error}");
+                    tokio::time::sleep(PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+fn accept(listener: &Socket) -> io::Result<(TcpStream, SocketAddr)> {
+    let (stream, source) = listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+    let source = source.as_socket().ok_or(io::ErrorKind::ConnectionAborted)?;
+    Ok((
+        stream.into(),
+        SocketAddr::new(source.ip().to_canonical(), source.port()),
+    ))
+}
+
+fn reserve() -> Option<File> {
+    File::open("/").ok()
+}
+
+/// Makes the coming close a reset.
+fn reset(stream: &TcpStream) {
+    let _ = SockRef::from(stream).set_linger(Some(Duration::ZERO));
+}

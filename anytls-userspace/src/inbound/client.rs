@@ -1,0 +1,89 @@
+//! A client's TCP connection, as the local end of a flow.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use crate::anytls::Endpoint;
+use crate::socket;
+
+/// Resets the connection when dropped, unless its flow has ended cleanly.
+pub struct Client {
+    stream: TcpStream,
+    clean: bool,
+}
+
+impl Client {
+    pub fn new(stream: TcpStream) -> Self {
+        Self {
+            stream,
+            clean: false,
+        }
+    }
+}
+
+impl Endpoint for Client {
+    fn check(&mut self) -> io::Result<()> {
+        self.stream.take_error()?.map_or(Ok(()), Err)
+    }
+
+    fn is_drained(&self) -> bool {
+        !socket::unacknowledged(&self.stream).is_ok_and(|bytes| bytes > 0)
+    }
+
+    fn ended_cleanly(&mut self) {
+        self.clean = true;
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        if !self.clean {
+            // This fails only on a socket that is already dead.
+            let _ = self.stream.set_zero_linger();
+        }
+    }
+}
+
+impl AsyncRead for Client {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, into)
+    }
+}
+
+impl AsyncWrite for Client {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match pieces {
+            // `send` takes a shorter way through the kernel than `writev`.
+            [only] => self.poll_write(cx, only),
+            _ => Pin::new(&mut self.stream).poll_write_vectored(cx, pieces),
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,124 @@
+//! Takes flows from clients, and gives each to the exit that the rules name.
+
+mod acceptor;
+mod admission;
+mod client;
+mod tcp;
+mod udp;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit};
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::config::{Config, Network, Target};
+use crate::datapath::{Datapath, Listeners};
+use crate::outbound::Outbounds;
+use crate::route::{self, Router};
+use crate::stats::Counters;
+use acceptor::Acceptor;
+use admission::Admission;
+
+const MAX_TCP_FLOWS: usize = 32_768;
+const MAX_UDP_FLOWS: usize = 8192;
+/// Descriptors that flows leave for sessions and everything else.
+const RESERVED_DESCRIPTORS: usize = 2048;
+
+pub struct Inbound {
+    counters: Arc<Counters>,
+    datapath: Option<Arc<Datapath>>,
+    outbounds: Arc<Outbounds>,
+    router: Mutex<Arc<Router>>,
+    udp_timeout: Mutex<Duration>,
+    tcp_admission: Admission,
+    udp_admission: Admission,
+    tasks: TaskTracker,
+    stopping: CancellationToken,
+}
+
+impl Inbound {
+    pub fn new(
+        config: &Config,
+        router: Router,
+        datapath: Option<Arc<Datapath>>,
+        outbounds: Arc<Outbounds>,
+        counters: Arc<Counters>,
+    ) -> Self {
+        Self {
+            counters,
+            datapath,
+            outbounds,
+            router: Mutex::new(Arc::new(router)),
+            udp_timeout: Mutex::new(config.udp_timeout),
+            tcp_admission: Admission::new(tcp_flow_limit()),
+            udp_admission: Admission::new(MAX_UDP_FLOWS),
+            tasks: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+        }
+    }
+
+    /// Affects new flows only.
+    pub fn apply(&self, config: &Config, router: Router) {
+        *self.router.lock() = Arc::new(router);
+        *self.udp_timeout.lock() = config.udp_timeout;
+    }
+
+    /// Serves the flows that the datapath steers to us.
+    pub fn serve_lan(self: &Arc<Self>, listeners: Listeners) -> io::Result<()> {
+        for listener in listeners.tcp {
+            self.spawn(tcp::serve(self.clone(), Acceptor::new(listener)?));
+        }
+        for ingress in listeners.udp {
+            self.spawn(udp::serve(self.clone(), ingress, listeners.replier.clone()));
+        }
+        Ok(())
+    }
+
+    /// Stops listening and cancels every flow.
+    pub async fn close(&self) {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    /// Runs `work` until it ends or we stop.
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        // Boxed, or the wrapper would hold room for it twice.
+        self.tasks.spawn(
+            self.stopping
+                .clone()
+                .run_until_cancelled_owned(Box::pin(work)),
+        );
+    }
+
+    fn decide(&self, network: Network, source: SocketAddr, destination: SocketAddr) -> Target {
+        let device = self
+            .datapath
+            .as_ref()
+            .and_then(|datapath| datapath.client(source.ip()));
+        let mut flow = route::Flow::new(network, source, destination);
+        flow.mac = device.as_ref().and_then(|device| device.mac);
+        flow.interface = device.as_ref().map(|device| &*device.interface);
+        let router = self.router.lock().clone();
+        router.decide(&flow).target.clone()
+    }
+
+    fn udp_timeout(&self) -> Duration {
+        *self.udp_timeout.lock()
+    }
+}
+
+/// Under a low limit on descriptors, each flow may need a session's as well as its own.
+fn tcp_flow_limit() -> usize {
+    let allowed = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
+    let allowed = usize::try_from(allowed).unwrap_or(usize::MAX);
+    allowed
+        .saturating_sub(RESERVED_DESCRIPTORS)
+        .max(allowed / 8 * 3)
+        .min(MAX_TCP_FLOWS)
+}

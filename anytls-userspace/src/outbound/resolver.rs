@@ -1,0 +1,103 @@
+//! The addresses of nodes that are given by name.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use crate::anytls::{BoxFuture, Resolver};
+use crate::config::Node;
+
+/// Long enough for a burst of dials to share one lookup, short enough to follow a move.
+const FRESH_FOR: Duration = Duration::from_secs(10);
+/// How long a lookup may take when its previous answer could serve instead.
+const REFRESH_LIMIT: Duration = Duration::from_secs(1);
+
+/// Asks the system's resolver.
+pub struct SystemResolver;
+
+impl Resolver for SystemResolver {
+    fn resolve<'a>(&'a self, node: &'a Node) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
+        Box::pin(async {
+            let found = tokio::net::lookup_host((node.server.as_str(), node.port)).await?;
+            Ok(found.map(|address| address.ip()).collect())
+        })
+    }
+}
+
+/// Remembers each name's last answer, which serves on when DNS is down.
+pub struct NodeAddresses {
+    resolver: Arc<dyn Resolver>,
+    names: Mutex<HashMap<String, Arc<Name>>>,
+}
+
+#[derive(Default)]
+struct Name {
+    /// Held during a lookup. Has the time of the last one, if there is an answer to serve.
+    lookup: tokio::sync::Mutex<Option<Instant>>,
+    addresses: Mutex<Vec<IpAddr>>,
+}
+
+impl NodeAddresses {
+    pub fn new(resolver: Arc<dyn Resolver>) -> Self {
+        Self {
+            resolver,
+            names: Mutex::default(),
+        }
+    }
+
+    /// Where `nodes` are known to listen. Names that none of them has are forgotten.
+    pub fn endpoints(&self, nodes: &[Arc<Node>]) -> Vec<SocketAddr> {
+        let mut names = self.names.lock();
+        let mut kept = HashMap::new();
+        let mut endpoints = Vec::new();
+        for node in nodes {
+            kept.extend(names.remove_entry(&node.server));
+            let resolved = kept
+                .get(&node.server)
+                .map(|name| name.addresses.lock().clone());
+            let addresses = node
+                .server
+                .parse::<IpAddr>()
+                .into_iter()
+                .chain(resolved.unwrap_or_default());
+            endpoints.extend(addresses.map(|ip| SocketAddr::new(ip, node.port)));
+        }
+        *names = kept;
+        endpoints.sort_unstable();
+        endpoints.dedup();
+        endpoints
+    }
+}
+
+impl Resolver for NodeAddresses {
+    fn resolve<'a>(&'a self, node: &'a Node) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
+        Box::pin(async {
+            let name = self
+                .names
+                .lock()
+                .entry(node.server.clone())
+                .or_default()
+                .clone();
+            let mut last_lookup = name.lookup.lock().await;
+            let answer = match *last_lookup {
+                Some(at) if at.elapsed() < FRESH_FOR => return Ok(name.addresses.lock().clone()),
+                Some(_) => timeout(REFRESH_LIMIT, self.resolver.resolve(node))
+                    .await
+                    .ok()
+                    .and_then(Result::ok),
+                None => Some(self.resolver.resolve(node).await?),
+            };
+            let mut addresses = name.addresses.lock();
+            if let Some(answer) = answer.filter(|answer| !answer.is_empty()) {
+                *addresses = answer;
+            }
+            *last_lookup = (!addresses.is_empty()).then(Instant::now);
+            Ok(addresses.clone())
+        })
+    }
+}

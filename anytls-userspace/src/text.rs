@@ -1,0 +1,53 @@
+//! Keeps text from outside (node names, alerts) from acting on a terminal or forging a log line.
+
+use std::fmt::{self, Write};
+
+/// Displays text with its control and direction-changing characters escaped.
+pub struct Printable<'a>(pub &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for c in self.0.chars() {
+            if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+                write!(f, "{}", c.escape_default())?;
+            } else {
+                f.write_char(c)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The longest reason from a server that we repeat.
+const MAX_REASON: usize = 200;
+
+/// A server's own words, cut to a length that fits a log line.
+pub fn reason(bytes: &[u8]) -> String {
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_REASON)]);
+    Printable(text.trim()).to_string()
+}
+
+/// Text as a NUL-terminated field of a BPF map, cut at a character's boundary.
+pub fn c_field<const N: usize>(text: &str) -> [u8; N] {
+    let text = Printable(text).to_string();
+    let kept = text.floor_char_boundary(N - 1);
+    let mut field = [0; N];
+    field[..kept].copy_from_slice(&text.as_bytes()[..kept]);
+    field
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_what_a_terminal_would_obey() {
+        let shown = Printable("東京 \x1b[2J\nERROR\u{202e}").to_string();
+        assert_eq!(shown, "東京 \\u{1b}[2J\\nERROR\\u{202e}");
+    }
+
+    #[test]
+    fn a_field_ends_in_nul_and_on_a_whole_character() {
+        assert_eq!(&c_field::<6>("東京"), b"\xe6\x9d\xb1\0\0\0");
+    }
+}
