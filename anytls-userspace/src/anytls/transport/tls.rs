@@ -231,7 +231,9 @@ impl Transport for TlsTransport {
 
     fn close(&mut self, cx: &mut Context<'_>) {
         // The socket closes next, whether or not this goes out.
-        let _ = self.write_with(cx, rustls::unbuffered::WriteTraffic::queue_close_notify);
+        let _ = self.write_with(cx, |traffic, out| {
+            WriteTraffic::queue_close_notify(traffic, out)
+        });
     }
 
     fn sent(&self) -> u64 {
