@@ -5,7 +5,6 @@ mod toolchain;
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
@@ -49,7 +48,7 @@ pub fn run(options: &Options) -> Result<()> {
 /// Builds everything from source, and returns the gateway's path.
 pub fn build(release: bool) -> Result<PathBuf> {
     regenerate()?;
-    let mut cargo = cargo();
+    let mut cargo = shell::cargo();
     cargo.args(["build", "--package", "anytls-userspace"]);
     shell::run(cargo.args(release.then_some("--release")))?;
     let profile = if release { "release" } else { "debug" };
@@ -100,10 +99,4 @@ fn compile() -> Result<Vec<u8>> {
     let mut object = fs::read(stripped.path())?;
     btf::mark_bytes_as_text(&mut object)?;
     Ok(object)
-}
-
-fn cargo() -> Command {
-    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    cargo.current_dir(shell::root());
-    cargo
 }

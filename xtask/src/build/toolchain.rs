@@ -57,7 +57,7 @@ impl Toolchain {
             remap(&cargo_home, "cargo"),
             remap(&self.rust_src, "library"),
         ];
-        let mut cargo = super::cargo();
+        let mut cargo = shell::cargo();
         cargo
             .arg(subcommand)
             .args(["--package", "anytls-ebpf", "--release", "--target", TARGET])
@@ -137,7 +137,7 @@ fn linker(sysroot: &Path) -> Result<PathBuf> {
         std::os::unix::fs::symlink(llvm.path(), link)?;
     }
     shell::run(
-        super::cargo()
+        shell::cargo()
             .args([
                 "install",
                 "bpf-linker",

@@ -147,8 +147,8 @@ fn quote(word: &str) -> String {
 }
 
 fn host_cargo_test() -> Command {
-    let mut cargo = Command::new("cargo");
-    cargo.args(["test", "--locked"]).current_dir(shell::root());
+    let mut cargo = shell::cargo();
+    cargo.args(["test", "--locked"]);
     cargo
 }
 
