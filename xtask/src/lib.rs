@@ -1,7 +1,13 @@
 //! Developer commands, one module each, and the test lab. None of this ships.
 
+pub mod bench;
 pub mod build;
+pub mod demo;
 pub mod lab;
 pub mod package;
+mod publish;
 pub mod shell;
+pub mod soak;
+mod subject;
+pub mod test;
 pub mod vm;

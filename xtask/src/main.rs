@@ -8,6 +8,14 @@ use clap::Parser;
 enum Task {
     /// Build the eBPF object, then the gateway
     Build(xtask::build::Options),
+    /// Run the gateway between a LAN and an internet made of namespaces
+    Demo(xtask::demo::Args),
+    /// Run the unit, property, namespace and interoperability tests
+    Test(xtask::test::Args),
+    /// Drive mixed traffic through faults and reloads, then look for leaks
+    Soak(xtask::soak::Args),
+    /// Measure the gateway beside sing-box and mihomo
+    Bench(xtask::bench::Args),
     /// Build a static binary and its packages for a router
     Package(xtask::package::Args),
     /// Run the tests on other kernels and processors, under QEMU
@@ -19,6 +27,10 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Build(options) => xtask::build::run(&options),
+        Task::Demo(args) => xtask::demo::run(&args),
+        Task::Test(args) => xtask::test::run(&args),
+        Task::Soak(args) => xtask::soak::run(&args),
+        Task::Bench(args) => xtask::bench::run(&args),
         Task::Package(args) => xtask::package::run(&args),
         Task::Vm(args) => xtask::vm::run(&args),
         Task::ToolsDir => {

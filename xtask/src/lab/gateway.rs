@@ -11,9 +11,12 @@ use super::wait::poll;
 use super::{Host, Lab, Node, Process, config, patience};
 use crate::shell;
 
-/// `ANYTLS_GATEWAY_BIN`, or else the debug build.
+/// Names the binary under test.
+pub const BINARY_VARIABLE: &str = "ANYTLS_GATEWAY_BIN";
+
+/// What [`BINARY_VARIABLE`] names, or else the debug build.
 pub fn gateway_binary() -> PathBuf {
-    let path = std::env::var_os("ANYTLS_GATEWAY_BIN").map_or_else(
+    let path = std::env::var_os(BINARY_VARIABLE).map_or_else(
         || shell::target_dir().join("debug/anytls-gateway"),
         |path| shell::root().join(path),
     );
@@ -129,22 +132,9 @@ impl Gateway {
         );
     }
 
-    /// The TCP sockets in `state`, as `ss` names it, in every namespace where the daemon has a
-    /// thread or holds a descriptor.
+    /// Its TCP sockets in `state`, as `ss` names it.
     pub fn sockets_in(&self, state: &str) -> Vec<String> {
-        let pid = self.pid();
-        self.router
-            .sh(&format!(
-                r#"for ns in /proc/{pid}/task/*/ns/net /proc/{pid}/fd/*; do
-                       id=$(readlink "$ns") || continue
-                       case "$id" in net:*) echo "$id $ns";; esac
-                   done | sort -u -k1,1 | while read -r id ns; do
-                       nsenter --net="$ns" ss -Hnt state {state}
-                   done"#
-            ))
-            .lines()
-            .map(str::to_owned)
-            .collect()
+        self.router.ss_around(self, &format!("-t state {state}"))
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde_json::Value;
 
-use super::Host;
+use super::{Host, Process};
 
 impl Host {
     /// The entries of a map pinned under `/sys/fs/bpf/anytls`, as bpftool shows them: each has a
@@ -32,6 +32,16 @@ impl Host {
     #[track_caller]
     pub fn ss(&self, arguments: &str) -> Vec<String> {
         let listing = self.sh(&format!("exec ss -Hn {arguments}"));
+        listing.lines().map(str::to_owned).collect()
+    }
+
+    /// Like [`Self::ss`], in every namespace where `process` has a thread or holds a descriptor.
+    pub fn ss_around(&self, process: &Process, arguments: &str) -> Vec<String> {
+        let pid = process.pid();
+        let listing = self.sh(&format!(
+            "find /proc/{pid}/task/*/ns/net /proc/{pid}/fd -lname 'net:*' -printf '%l %p\\n' |
+             sort -u -k1,1 | while read -r id ns; do nsenter --net=$ns ss -Hn {arguments}; done"
+        ));
         listing.lines().map(str::to_owned).collect()
     }
 

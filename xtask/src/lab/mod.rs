@@ -11,6 +11,7 @@
 mod address;
 mod black_hole;
 mod certificate;
+mod delay;
 mod gateway;
 mod host;
 mod inspect;
@@ -36,14 +37,14 @@ use tokio::runtime::Runtime;
 pub use self::address::*;
 pub use self::black_hole::{BlackHole, Direction};
 pub use self::certificate::{Authority, Identity};
-pub use self::gateway::{Gateway, gateway_binary};
+pub use self::gateway::{BINARY_VARIABLE, Gateway, gateway_binary};
 pub use self::host::Host;
 pub use self::node::{NODE_NAME, NODE_PORT, Node, PASSWORD, config};
 pub use self::origin::{GREETING, Origins, Service};
 pub use self::peer::{Peer, PeerGateway, PeerServer};
 pub use self::process::Process;
 pub use self::server::{Behaviour, DEFAULT_PADDING, Greeting, Refusal, Server, SessionRecord};
-pub use self::traffic::{Route, echo_on, receive, udp_echo_on};
+pub use self::traffic::{Corrupt, Route, echo_on, receive, udp_echo_on};
 pub use self::wait::{patience, stretch, wait_for, wait_until, wait_within};
 
 pub struct Lab {

@@ -66,6 +66,10 @@ impl Node {
         self
     }
 
+    pub(super) fn get(&self, key: &str) -> Option<&Value> {
+        self.fields.get(key)
+    }
+
     /// Where its sessions go.
     pub fn endpoint(&self) -> SocketAddr {
         let server = self.fields["server"]

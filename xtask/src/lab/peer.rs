@@ -21,6 +21,7 @@ pub enum Peer {
 pub struct PeerServer {
     process: Process,
     node: Node,
+    start: Box<dyn Fn() -> Process + Send + Sync>,
 }
 
 /// A tproxy gateway on the router. Its rules go when it is dropped.
@@ -41,20 +42,36 @@ impl Lab {
             .expect("a writable lab folder");
 
         let config = peer.server_config(address, &certificate, &key);
-        let process = peer.start(&self.internet, &dir, &config);
-        for address in address {
-            let filter = format!("-lt src '[{address}]:{NODE_PORT}'");
-            wait_listening(&process, &self.internet, &filter);
+        let host = self.internet.clone();
+        let start = move || {
+            let process = peer.start(&host, &dir, &config);
+            for address in address {
+                let filter = format!("-lt src '[{address}]:{NODE_PORT}'");
+                wait_listening(&process, &host, &filter);
+            }
+            process
+        };
+        PeerServer {
+            process: start(),
+            node: Node::new(address, self.ca.path()),
+            start: Box::new(start),
         }
-        let node = Node::new(address, self.ca.path());
-        PeerServer { process, node }
     }
 
     /// Sends the LAN's TCP and UDP for far IPv4 addresses through `node`.
     pub fn peer_gateway(&self, peer: Peer, node: &Node) -> PeerGateway {
+        self.capture_for(peer, &peer.gateway_config(Some(node), self))
+    }
+
+    /// Takes the same traffic, and dials its destinations itself.
+    pub fn direct_peer_gateway(&self, peer: Peer) -> PeerGateway {
+        self.capture_for(peer, &peer.gateway_config(None, self))
+    }
+
+    fn capture_for(&self, peer: Peer, config: &Value) -> PeerGateway {
         let dir = self.dir().join(format!("gateway-{peer:?}"));
         fs::create_dir_all(&dir).expect("a writable lab folder");
-        let process = peer.start(&self.router, &dir, &peer.gateway_config(node, self));
+        let process = peer.start(&self.router, &dir, config);
         for protocol in ['t', 'u'] {
             let filter = format!("-l{protocol} sport {TPROXY_PORT}");
             wait_listening(&process, &self.router, &filter);
@@ -114,35 +131,59 @@ impl Peer {
         }
     }
 
-    fn gateway_config(self, node: &Node, lab: &Lab) -> Value {
-        let (server, ca) = (node.endpoint(), lab.ca.path());
+    fn gateway_config(self, node: Option<&Node>, lab: &Lab) -> Value {
+        let outbound = node.map(|node| self.outbound(node, lab));
         match self {
             Self::SingBox => json!({
                 "log": {"level": "error"},
                 "inbounds": [{"type": "tproxy", "listen": "0.0.0.0", "listen_port": TPROXY_PORT}],
-                "outbounds": [{
-                    "type": "anytls", "server": server.ip(), "server_port": server.port(),
-                    "password": PASSWORD,
-                    "tls": {"enabled": true, "server_name": NODE_NAME, "certificate_path": ca},
-                }],
+                "outbounds": [outbound.unwrap_or(json!({"type": "direct"}))],
             }),
             Self::Mihomo => json!({
                 "log-level": "error", "tproxy-port": TPROXY_PORT, "allow-lan": true,
                 "find-process-mode": "off",
-                "tls": {"custom-certifactes": [fs::read_to_string(ca).expect("the authority")]},
-                "proxies": [{
-                    "name": "node", "type": "anytls", "server": server.ip(), "port": server.port(),
-                    "password": PASSWORD, "sni": NODE_NAME, "udp": true,
-                }],
-                "rules": ["MATCH,node"],
+                "tls": {"custom-certifactes": [fs::read_to_string(lab.ca.path()).ok()]},
+                "proxies": outbound.as_slice(),
+                "rules": [node.map_or("MATCH,DIRECT", |_| "MATCH,node")],
             }),
         }
+    }
+
+    fn outbound(self, node: &Node, lab: &Lab) -> Value {
+        let (server, ca) = (node.endpoint(), lab.ca.path());
+        let mut outbound = match self {
+            Self::SingBox => json!({
+                "type": "anytls", "server": server.ip(), "server_port": server.port(),
+                "password": PASSWORD,
+                "tls": {"enabled": true, "server_name": NODE_NAME, "certificate_path": ca},
+            }),
+            Self::Mihomo => json!({
+                "name": "node", "type": "anytls", "server": server.ip(), "port": server.port(),
+                "password": PASSWORD, "sni": NODE_NAME, "udp": true,
+            }),
+        };
+        for key in ["idle-session-timeout", "idle-session-check-interval"] {
+            match (self, node.get(key)) {
+                (Self::SingBox, Some(it)) => {
+                    outbound[key.replace('-', "_")] = json!(format!("{it}s"));
+                }
+                (Self::Mihomo, Some(it)) => outbound[key] = it.clone(),
+                (_, None) => {}
+            }
+        }
+        outbound
     }
 }
 
 impl PeerServer {
     pub fn node(&self) -> Node {
         self.node.clone()
+    }
+
+    /// Kills it, and starts it again.
+    pub fn restart(&mut self) {
+        self.process.kill();
+        self.process = (self.start)();
     }
 }
 

@@ -12,6 +12,16 @@ use anyhow::{Context, Result, ensure};
 use super::payload;
 use crate::shell;
 
+/// The programs that labs and tests run, each with its Debian package.
+pub const PROGRAMS: &[(&str, &str)] = &[
+    ("ip", "iproute2"),
+    ("nft", "nftables"),
+    ("bpftool", "bpftool"),
+    ("ethtool", "ethtool"),
+    ("nsenter", "util-linux"),
+    ("curl", "curl"),
+];
+
 /// `SING_BOX_BIN`
 pub fn sing_box() -> PathBuf {
     let arm = cfg!(target_arch = "aarch64");

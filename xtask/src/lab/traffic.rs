@@ -1,5 +1,6 @@
 //! The client's side of each origin's conversation.
 
+use std::fmt;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream, UdpSocket};
 
@@ -30,6 +31,18 @@ impl Route {
         }
     }
 }
+
+/// The cause of an error when wrong bytes came, which no fault excuses.
+#[derive(Debug)]
+pub struct Corrupt;
+
+impl fmt::Display for Corrupt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the bytes that arrived are not those that were sent")
+    }
+}
+
+impl std::error::Error for Corrupt {}
 
 impl Host {
     /// Opens a flow to the echo origin, checks one exchange and leaves it open.
@@ -67,7 +80,7 @@ impl Host {
         }
         let mut theirs = [0; 32];
         stream.read_exact(&mut theirs).context("no hash came")?;
-        ensure!(theirs == hash.finish().as_ref(), "the upload is corrupt");
+        ensure!(theirs == hash.finish().as_ref(), Corrupt);
         Ok(())
     }
 
@@ -110,7 +123,7 @@ pub fn echo_on(stream: &mut TcpStream, length: usize) -> Result<()> {
     stream.write_all(&sent)?;
     let mut back = vec![0; length];
     stream.read_exact(&mut back).context("no echo came")?;
-    ensure!(back == sent, "the echo is corrupt");
+    ensure!(back == sent, Corrupt);
     Ok(())
 }
 
@@ -124,7 +137,7 @@ pub fn udp_echo_on(socket: &UdpSocket, origin: IpAddr, length: usize) -> Result<
         .recv_from(&mut back)
         .with_context(|| format!("no echo of {length} bytes came from {to}"))?;
     ensure!(from == to, "the echo came from {from}, not {to}");
-    ensure!(back[..count] == sent, "the echo is corrupt");
+    ensure!(back[..count] == sent, Corrupt);
     Ok(())
 }
 
@@ -137,13 +150,12 @@ pub fn receive(stream: &mut impl Read, seed: u64, length: u64) -> Result<()> {
         stream
             .read_exact(arrived)
             .with_context(|| format!("the download stopped after byte {offset} of {length}"))?;
-        ensure!(
-            arrived == expected,
-            "the download is corrupt after byte {offset}"
-        );
+        if arrived != expected {
+            return Err(Corrupt).context(format!("after byte {offset} of the download"));
+        }
         offset += expected.len();
     }
     let surplus = stream.read(&mut buffer).context("no clean end came")?;
-    ensure!(surplus == 0, "the download is corrupt: it is too long");
+    ensure!(surplus == 0, Corrupt);
     Ok(())
 }

@@ -1,0 +1,124 @@
+//! `cargo xtask bench`: our gateway, sing-box and mihomo, in turn in one lab.
+
+mod bulk;
+mod direct;
+mod first_byte;
+mod kernel;
+mod memory;
+mod recovery;
+mod report;
+mod results;
+mod small;
+mod stage;
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use self::results::{Readings, Results};
+use self::stage::{Contender, Stage};
+use crate::shell;
+use crate::subject::Subject;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to measure [default: everything]
+    rows: Vec<Row>,
+    /// Measure only these gateways
+    #[arg(long, value_delimiter = ',', default_values = ["ours", "sing-box", "mihomo"])]
+    only: Vec<Contender>,
+    /// How many times to measure each; `scale` takes a third as many
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=15))]
+    rounds: u8,
+    /// Also write the figures into docs/performance.md
+    #[arg(long, conflicts_with_all = ["rows", "only"])]
+    docs: bool,
+    #[command(flatten)]
+    subject: Subject,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Row {
+    /// CPU per GiB and throughput of one flow
+    Download,
+    Upload,
+    /// CPU per short flow
+    Short,
+    /// CPU per datagram
+    Udp,
+    /// Memory at rest and with 2,000 flows
+    Memory,
+    /// Round trips to the first byte after a quiet spell, on an 80 ms path
+    FirstByte,
+    /// Throughput of 8 and 64 flows, and the delay of small requests beside them
+    Parallel,
+    /// 800 against 8,000 open flows, and the memory that comes back
+    Scale,
+    /// Direct traffic against plain forwarding, and the BPF programs' time per packet
+    Direct,
+    /// New flows after every session was silently dropped
+    Recovery,
+    /// What twenty stalled readers cost
+    Stalled,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    shell::require(&[("iperf3", "iperf3")])?;
+    crate::lab::tools::fetch_all();
+    let binary = args.subject.prepare_as_root(true)?;
+    let stage = Stage::new(&binary);
+    let rows = match &args.rows[..] {
+        [] => Row::value_variants(),
+        chosen => chosen,
+    };
+
+    let mut results = Results::default();
+    let mut failures = 0;
+    let start = Instant::now();
+    for &row in rows {
+        row.measure(&stage, args, &mut |who, outcome| {
+            eprint!("[{:>3} s] {row:?}, {who}: ", start.elapsed().as_secs());
+            match outcome {
+                Ok(readings) => eprintln!("{}", results.add(who, &readings)),
+                Err(error) => {
+                    eprintln!("failed: {error:#}");
+                    failures += 1;
+                }
+            }
+        });
+    }
+    report::write(&results, args.rounds).publish(args.docs && failures == 0)?;
+    ensure!(failures == 0, "{failures} measurements failed");
+    Ok(())
+}
+
+impl Row {
+    fn measure(
+        self,
+        stage: &Stage,
+        args: &Args,
+        note: &mut dyn FnMut(Contender, Result<Readings>),
+    ) {
+        let rounds = match self {
+            Self::Scale => args.rounds.div_ceil(3),
+            _ => args.rounds,
+        };
+        // Taking turns spreads the machine's drift over all of them.
+        let turns = (0..rounds).flat_map(|_| args.only.iter().copied());
+        let measure = match self {
+            Self::Download => bulk::download,
+            Self::Upload => bulk::upload,
+            Self::Short => small::short_flows,
+            Self::Udp => small::datagrams,
+            Self::Memory => memory::resident,
+            Self::FirstByte => return first_byte::after_quiet(stage, turns, note),
+            Self::Parallel => bulk::parallel,
+            Self::Scale => memory::scale,
+            Self::Direct => direct::against_forwarding,
+            Self::Recovery => recovery::silent_drop,
+            Self::Stalled => recovery::stalled_readers,
+        };
+        turns.for_each(|who| note(who, measure(stage, who)));
+    }
+}

@@ -1,0 +1,70 @@
+//! What goes wrong during a soak.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::load::Tally;
+use super::rig::{Rig, Servers};
+use crate::lab::{Direction, wait_until};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    Reload,
+    BlackHole,
+    NodeChange,
+    ServerRestart,
+    CutSessions,
+}
+
+const BLACK_HOLE_LASTS: Duration = Duration::from_secs(2);
+
+impl Fault {
+    pub const ALL: [Self; 5] = [
+        Self::Reload,
+        Self::BlackHole,
+        Self::NodeChange,
+        Self::ServerRestart,
+        Self::CutSessions,
+    ];
+
+    pub fn plural(self) -> &'static str {
+        match self {
+            Self::Reload => "reloads",
+            Self::BlackHole => "black holes",
+            Self::NodeChange => "node changes",
+            Self::ServerRestart => "server restarts",
+            Self::CutSessions => "cuts of every session to a server",
+        }
+    }
+
+    /// Returns how long after its end new flows worked again.
+    pub fn inflict(self, rig: &Rig, servers: &mut Servers, tally: &Tally) -> Result<Duration> {
+        if self == Self::NodeChange {
+            std::mem::swap(&mut servers.main, &mut servers.standby);
+        }
+        // A reload is no excuse for any flow to fail.
+        let _excuse = (!matches!(self, Self::Reload | Self::NodeChange)).then(|| tally.excuse());
+        match self {
+            Self::Reload | Self::NodeChange => drop(rig.gateway.reload(&servers.config())?),
+            Self::BlackHole => {
+                let direction =
+                    [Direction::Up, Direction::Down, Direction::Both][fastrand::usize(..3)];
+                let _hole = rig
+                    .lab
+                    .black_hole_sessions(direction, servers.main.node().endpoint());
+                sleep(BLACK_HOLE_LASTS);
+            }
+            Self::ServerRestart => servers.main.restart(),
+            Self::CutSessions => servers.own.cut_sessions(),
+        }
+        let over = Instant::now();
+        for origin in Rig::probes() {
+            wait_until("new flows to work", || {
+                (0..8).all(|_| rig.lab.lan.download(origin, 100).is_ok())
+            });
+        }
+        Ok(over.elapsed())
+    }
+}
