@@ -1,6 +1,6 @@
 //! The lab itself, with no gateway of ours: other tests are only as good as it is.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use xtask::lab::*;
 
@@ -71,4 +71,14 @@ fn the_independent_servers_carry_traffic() {
         let _gateway = lab.peer_gateway(Peer::SingBox, &server.node().over_ipv6());
         assert_eq!(lab.lan.route(ORIGIN.v4).unwrap(), Route::Tunnel);
     }
+}
+
+#[test]
+fn the_delay_line_holds_packets_back() {
+    let lab = Lab::new();
+    lab.delay(Duration::from_millis(80));
+    let mut stream = lab.router.echo(ORIGIN.v4).unwrap();
+    let start = Instant::now();
+    echo_on(&mut stream, 10_000).unwrap();
+    assert!(start.elapsed() >= Duration::from_millis(80));
 }

@@ -1,0 +1,127 @@
+//! How TCP flows end, and what a slow reader costs.
+
+use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::time::Duration;
+
+use xtask::lab::*;
+
+use crate::support::*;
+
+#[test]
+fn a_client_that_half_closes_gets_its_whole_reply() {
+    let (lab, _server, _gateway) = tunnel();
+    let mut stream = lab.lan.start_download(ORIGIN.v4, 1, 16 << 20).unwrap();
+    stream.shutdown(Shutdown::Write).unwrap();
+    receive(&mut stream, 1, 16 << 20).unwrap();
+}
+
+#[test]
+fn a_reply_that_is_slow_to_start_survives_a_half_close() {
+    let (lab, _server, _gateway) = tunnel();
+    let listener = lab.internet.listen((ORIGIN.v4, 9000));
+    let mut client = lab.lan.connect((ORIGIN.v4, 9000)).unwrap();
+    client.write_all(b"?").unwrap();
+    client.shutdown(Shutdown::Write).unwrap();
+
+    let mut origin = accept(&listener);
+    origin.read_exact(&mut [0]).unwrap();
+    std::thread::sleep(Duration::from_secs(4));
+    origin.write_all(&payload::bytes(1, 10_000)).unwrap();
+    drop(origin);
+    receive(&mut client, 1, 10_000).unwrap();
+}
+
+#[test]
+fn closes_and_resets_free_their_streams_and_sockets() {
+    let (lab, _server, gateway) = tunnel();
+    let mut flows = open_flows(&lab, 20);
+    flows.drain(..10).for_each(abort);
+    drop(flows);
+    drop(lab.lan.start_download(ORIGIN.v4, 1, 1 << 40).unwrap());
+    wait_within(Duration::from_secs(10), "the streams to end", || {
+        gateway.stat("active_streams") == 0
+    });
+    wait_until("the origins to hear of it", || {
+        let filter = "-t state established '( sport 7001 or sport 7002 )'";
+        lab.internet.ss(filter).is_empty()
+    });
+    assert_eq!(gateway.sockets_in("close-wait"), [""; 0]);
+}
+
+#[test]
+fn a_cut_session_is_a_reset() {
+    let (lab, server, _gateway) = tunnel();
+    let mut idle = lab.lan.echo(ORIGIN.v4).unwrap();
+    let mut busy = lab.lan.start_download(ORIGIN.v4, 1, 1 << 40).unwrap();
+    busy.read_exact(&mut [0; 1000]).unwrap();
+    server.cut_sessions();
+    assert_reset(&mut idle);
+    assert_reset(&mut busy);
+}
+
+#[test]
+fn a_flow_whose_session_goes_silent_is_reset() {
+    let (lab, server, _gateway) = tunnel();
+    let mut stream = lab.lan.echo(ORIGIN.v4).unwrap();
+    let _hole = lab.black_hole_sessions(Direction::Both, server.endpoint());
+    stream.write_all(b"hello?").unwrap();
+    stream.set_read_timeout(Some(patience() * 3)).unwrap();
+    assert_reset(&mut stream);
+}
+
+#[test]
+fn a_refused_dial_is_a_reset_and_spares_its_session() {
+    let (lab, server, gateway) = tunnel_with(|node| node.set("max-sessions", 1));
+    let mut neighbour = lab.lan.echo(ORIGIN.v4).unwrap();
+    assert_turned_away(&lab, (ORIGIN.v4, 9));
+    echo_on(&mut neighbour, 100).unwrap();
+    assert_eq!(server.sessions().len(), 1);
+    gateway.wait_stat("stream_failures", 1);
+}
+
+#[test]
+fn twenty_stalled_readers_hold_up_nobody_and_resume_intact() {
+    const LENGTH: u64 = 24 << 20;
+    let (lab, _server, gateway) = tunnel();
+    let start = |seed| lab.lan.start_download(ORIGIN.v4, seed, LENGTH).unwrap();
+    let stalled: Vec<_> = (0..20).map(start).collect();
+    let mut last = 0;
+    wait_until("the downloads to stall", || {
+        std::thread::sleep(Duration::from_secs(1));
+        let now = gateway.stat("bytes_down");
+        now > 0 && std::mem::replace(&mut last, now) == now
+    });
+    assert!(last < 10 * LENGTH, "the gateway took in {last} bytes");
+
+    lab.lan.download(ORIGIN.v4, 1 << 20).unwrap();
+    for (seed, mut download) in (0..).zip(stalled) {
+        receive(&mut download, seed, LENGTH).unwrap();
+    }
+    assert_eq!(gateway.stat("dead_sessions"), 0);
+}
+
+#[test]
+fn running_out_of_descriptors_sheds_load() {
+    let (lab, _server, gateway) = tunnel();
+    let mut survivor = lab.lan.echo(ORIGIN.v4).unwrap();
+    let limit = gateway.descriptors() + 30;
+    lab.router
+        .sh(&format!("prlimit --pid {} --nofile={limit}", gateway.pid()));
+
+    let echo = (ORIGIN.v4, Service::Echo.port());
+    let flows: Vec<_> = (0..80).filter_map(|_| lab.lan.connect(echo).ok()).collect();
+    wait_until("flows to be shed", || lab.router.bpf_stat("flows_shed") > 0);
+    echo_on(&mut survivor, 100).unwrap();
+
+    let before = gateway.cpu_time();
+    std::thread::sleep(stretch(Duration::from_secs(2)));
+    let spent = gateway.cpu_time().saturating_sub(before);
+    assert!(
+        spent < stretch(Duration::from_millis(400)),
+        "it spins: {spent:?}"
+    );
+
+    flows.into_iter().for_each(abort);
+    wait_until("a flow to pass", || lab.lan.echo(ORIGIN.v4).is_ok());
+}

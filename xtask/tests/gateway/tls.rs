@@ -1,0 +1,143 @@
+//! What a server sees of a node's settings: TLS, identity and padding.
+
+use serde_json::json;
+use xtask::lab::*;
+
+use crate::support::*;
+
+#[test]
+fn the_server_sees_the_nodes_settings() {
+    let (lab, server, _gateway) = tunnel_with(|node| {
+        node.set("alpn", json!(["h2", "http/1.1"]))
+            .set("client-metadata", "other/1.2")
+    });
+    lab.lan.echo(ORIGIN.v4).unwrap();
+    let session = used_session(&server);
+    assert_eq!(session.sni.as_deref(), Some(NODE_NAME));
+    assert_eq!(session.alpn, ["h2", "http/1.1"]);
+    assert_eq!(session.settings["client"], "other/1.2");
+    assert_eq!(session.settings["v"], "2");
+    assert_eq!(session.violations, [""; 0]);
+}
+
+#[test]
+fn by_default_we_give_our_true_name_and_no_address_as_sni() {
+    let (lab, server, _gateway) = tunnel_with(|node| node.without("sni"));
+    lab.lan.echo(ORIGIN.v4).unwrap();
+    let session = used_session(&server);
+    assert_eq!(session.sni, None);
+    assert!(session.settings["client"].starts_with("anytls-gateway/"));
+}
+
+#[test]
+fn the_systems_roots_decide_by_default() {
+    let lab = Lab::new();
+    let server = lab.server();
+    let yaml = config(&[server.node().without("ca-file")], "");
+    let stranger = Authority::new(lab.dir());
+    for (roots, trusted) in [(&lab.ca, true), (&stranger, false)] {
+        let gateway = lab.spawn_gateway(&yaml, |command| {
+            command.env("SSL_CERT_FILE", roots.path());
+        });
+        let gateway = gateway.ready();
+        assert_eq!(lab.lan.echo(ORIGIN.v4).is_ok(), trusted);
+        gateway.stop();
+    }
+}
+
+#[test]
+fn a_pin_accepts_its_certificate_and_no_other() {
+    let lab = Lab::new();
+    let server = lab.server();
+    let pinned = Authority::new(lab.dir()).issue(&["unrelated.test"]);
+    let node = server.node().without("ca-file");
+    let gateway = lab.gateway_to(node.set("fingerprint", pinned.fingerprint()));
+    lab.lan.echo(ORIGIN.v4).unwrap_err();
+    gateway.wait_log("certificate");
+    assert!(server.sessions().iter().all(|it| !it.authenticated));
+
+    server.set_identity(&pinned);
+    wait_until("a flow to pass", || lab.lan.echo(ORIGIN.v4).is_ok());
+}
+
+#[test]
+fn skipping_verification_works_and_warns() {
+    let (lab, _server, gateway) = tunnel_with(|node| {
+        node.without("ca-file")
+            .set("skip-cert-verify", true)
+            .set("client-fingerprint", "chrome")
+    });
+    lab.lan.echo(ORIGIN.v4).unwrap();
+    assert!(gateway.wait_log("skip-cert-verify").contains("WARN"));
+    assert!(gateway.wait_log("client-fingerprint").contains("WARN"));
+}
+
+#[test]
+fn a_certificate_from_the_future_points_at_the_clock() {
+    let (lab, server, gateway) = tunnel();
+    server.set_identity(&lab.ca.issue_with(&[NODE_NAME], |certificate| {
+        certificate.not_before = rcgen::date_time_ymd(2200, 1, 1);
+    }));
+    lab.lan.echo(ORIGIN.v4).unwrap_err();
+    gateway.wait_log("clock");
+    server.set_identity(&lab.ca.issue(&[NODE_NAME]));
+    wait_until("a flow to pass", || lab.lan.echo(ORIGIN.v4).is_ok());
+}
+
+#[test]
+fn later_sessions_resume() {
+    let (lab, server, _gateway) = tunnel();
+    let _flows = open_flows(&lab, 12);
+    assert!(server.sessions().iter().any(|session| session.resumed));
+}
+
+#[test]
+fn a_pushed_padding_scheme_shapes_that_nodes_later_sessions() {
+    let lab = Lab::new();
+    let (pushing, other) = (lab.server(), lab.server());
+    pushing.set(|it| it.padding = "stop=3\n0=77-77\n1=20-20,900-900\n2=1200-1200".to_owned());
+    let nodes = [pushing.node(), other.node().named("other")];
+    let rules = format!("rules: ['IP-CIDR,{}/32,other', 'MATCH,node']", ORIGIN_B.v4);
+    let _gateway = lab.gateway(&config(&nodes, &rules));
+
+    let mut flows = open_flows(&lab, 1);
+    assert_eq!(pushing.sessions()[0].record_sizes[0], 34 + 30);
+    let sizes = wait_for("a session on the new scheme to carry a flow", || {
+        flows.extend(open_flows(&lab, 1));
+        let mut sessions = pushing.sessions().into_iter();
+        let shaped = sessions.find(|it| it.streams > 0 && it.record_sizes[0] != 34 + 30);
+        Some(shaped?.record_sizes)
+    });
+    assert_eq!(sizes[..3], [34 + 77, 20, 900]);
+
+    lab.lan.echo(ORIGIN_B.v4).unwrap();
+    assert_eq!(used_session(&other).record_sizes[0], 34 + 30);
+}
+
+#[test]
+fn a_refused_identity_is_reported_and_never_changed() {
+    for (refusal, words) in [
+        (Refusal::Alert("go \x1b[2Jaway".to_owned()), "away"),
+        (Refusal::Close, "client-metadata"),
+    ] {
+        let (lab, server, gateway) = tunnel_with(|node| node.set("client-metadata", "mine/1"));
+        server.set(|it| drop(it.refused_clients.insert("mine/1".to_owned(), refusal)));
+        at_once(40, |_| lab.lan.echo(ORIGIN.v4).unwrap_err());
+        assert!(!gateway.wait_log(words).contains('\x1b'));
+        assert!(gateway.status()["nodes"].to_string().contains(words));
+
+        let sessions = server.sessions();
+        assert!(
+            sessions.len() <= 80,
+            "{} dials for 40 flows",
+            sessions.len()
+        );
+        let mut names = sessions.iter().filter_map(|it| it.settings.get("client"));
+        assert!(names.all(|name| name == "mine/1"));
+    }
+}
+
+fn used_session(server: &Server) -> SessionRecord {
+    let mut sessions = server.sessions().into_iter();
+    sessions.find(|session| session.streams > 0).unwrap()
+}
