@@ -1,22 +1,52 @@
 //! Looks up a new flow in the user's rules.
 
-use anytls_common::address::TrieAddress;
+use anytls_common::address::Address;
 use anytls_common::flow::{FlowKey, Hop};
-use anytls_common::rules::{MAX_PREFIXES, Verdict};
-use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{ArrayOfMaps, LpmTrie};
+use anytls_common::rules::{
+    BPF_F_INNER_MAP, FIRST_NODE, Fields, Links, MAX_INTERFACE_TAGS, MAX_NAMED_ADDRESSES, MAX_WALK,
+    Node, Verdict,
+};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, PerCpuArray};
 use aya_ebpf::macros::btf_map;
+
+use crate::published::ON_DEMAND;
 
 /// The one slot holds the current rule set, so replacing it is one atomic step.
 #[btf_map(name = "anytls_rules")]
-static RULES: ArrayOfMaps<LpmTrie<TrieAddress, u32, MAX_PREFIXES>, 1> = ArrayOfMaps::new();
+static RULES: ArrayOfMaps<Array<Node, 1, { BPF_F_INNER_MAP as usize }>, 1> = ArrayOfMaps::new();
+
+#[btf_map(name = "anytls_named")]
+static NAMED: HashMap<Address, Links, MAX_NAMED_ADDRESSES, ON_DEMAND> = HashMap::new();
+
+#[btf_map(name = "anytls_lan_tags")]
+static INTERFACE_TAGS: HashMap<u32, u32, MAX_INTERFACE_TAGS, ON_DEMAND> = HashMap::new();
+
+/// Not on the stack, which has no room and which old verifiers index only by constants.
+#[btf_map(name = "anytls_fields")]
+static FIELDS: PerCpuArray<Fields, 1> = PerCpuArray::new();
 
 /// Runs once per flow, and never for a destination that is always direct.
 #[inline(always)]
-pub fn verdict(flow: &FlowKey, _from: &Hop) -> Verdict {
-    let key = Key::new(TrieAddress::BITS, TrieAddress::new(flow.remote));
-    match RULES.get(0).and_then(|prefixes| prefixes.get(&key)) {
-        Some(code) => Verdict::from_code(*code),
-        None => Verdict::Proxy,
+pub fn verdict(flow: &FlowKey, from: &Hop) -> Verdict {
+    Verdict::from_code(walk(flow, from).unwrap_or(Verdict::Proxy as u32))
+}
+
+#[inline(always)]
+fn walk(flow: &FlowKey, from: &Hop) -> Option<u32> {
+    let nodes = RULES.get(0)?;
+    // SAFETY: map values outlive the program's run. The fields are this CPU's own, and the daemon
+    // replaces the other values whole.
+    let (fields, tag, named) = unsafe {
+        let tag = INTERFACE_TAGS.get(&from.ifindex).map_or(0, |tag| *tag);
+        (&mut *FIELDS.get_ptr_mut(0)?, tag, NAMED.get(&flow.remote))
+    };
+    let mut link = nodes.get(0)?.start(named);
+    fields.describe(flow, from, tag);
+    for _ in 0..MAX_WALK {
+        if link < FIRST_NODE {
+            break;
+        }
+        link = fields.follow(nodes.get(link)?);
     }
+    Some(link)
 }

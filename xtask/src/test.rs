@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let binary = args.subject.prepare(false)?;
     let mut units = cargo_test(&["anytls-common", "anytls-userspace"]);
-    let units = shell::run(units.arg("--").args(&args.names));
+    let units = shell::run(units.args(["--", "--include-ignored"]).args(&args.names));
     let labs = shell::run(lab_tests(&binary, args.jobs).args(&args.names));
     ensure!(units.is_ok() && labs.is_ok(), "some tests failed");
     Ok(())
@@ -61,11 +61,6 @@ fn install(folder: &Path) -> Result<PathBuf> {
 
 fn lab_tests(binary: &Path, jobs: u16) -> Command {
     let mut cargo = cargo_test(&["xtask"]);
-    if !nix::unistd::geteuid().is_root() {
-        eprintln!("xtask: namespaces and eBPF need root, so those tests run under sudo");
-        let runner = r#"target."cfg(unix)".runner = "sudo --preserve-env""#;
-        cargo.args(["--config", runner]);
-    }
     cargo.env(lab::BINARY_VARIABLE, binary);
     cargo.args(["--", &format!("--test-threads={jobs}")]);
     cargo
@@ -76,5 +71,10 @@ fn cargo_test(packages: &[&str]) -> Command {
     let mut cargo = shell::cargo();
     cargo.args(["test", "--no-fail-fast"]);
     cargo.args(packages.iter().flat_map(|name| ["--package", name]));
+    if !nix::unistd::geteuid().is_root() {
+        eprintln!("xtask: namespaces and eBPF need root, so the tests run under sudo");
+        let runner = r#"target."cfg(unix)".runner = "sudo --preserve-env""#;
+        cargo.args(["--config", runner]);
+    }
     cargo
 }

@@ -16,6 +16,7 @@ pub use status::Status;
 
 use crate::datapath::Datapath;
 use crate::outbound::Outbounds;
+use crate::route::Routing;
 use crate::stats::Counters;
 
 /// The running daemon, as every view of it sees it.
@@ -23,6 +24,7 @@ pub struct Gateway {
     pub started: Instant,
     pub counters: Arc<Counters>,
     pub outbounds: Arc<Outbounds>,
+    pub routing: Arc<Routing>,
     /// Absent without a `lan` section.
     pub datapath: Option<Arc<Datapath>>,
     pub reloads: mpsc::Sender<ReloadReply>,

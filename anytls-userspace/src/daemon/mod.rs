@@ -21,6 +21,7 @@ use crate::datapath::Datapath;
 use crate::inbound::Inbound;
 use crate::logging;
 use crate::outbound::{Outbounds, SystemResolver};
+use crate::route::Routing;
 use crate::stats::Counters;
 
 /// Together these stay under 3 s; procd kills after 5.
@@ -109,16 +110,17 @@ impl Daemon {
         let outbounds = Arc::new(Outbounds::new(counters.clone(), Arc::new(SystemResolver)));
         outbounds.apply(&config);
 
+        let routing = Arc::new(Routing::new(router));
         let (datapath, listeners) = config
             .lan
             .as_ref()
-            .map(|_| Datapath::start(&config))
+            .map(|_| Datapath::start(&config, |maps| routing.attach(maps)))
             .transpose()?
             .unzip();
         let datapath = datapath.map(Arc::new);
         let inbound = Arc::new(Inbound::new(
             &config,
-            router,
+            routing.clone(),
             datapath.clone(),
             outbounds.clone(),
             counters.clone(),
@@ -139,6 +141,7 @@ impl Daemon {
             started: Instant::now(),
             counters,
             outbounds,
+            routing,
             datapath,
             reloads,
         });
@@ -154,25 +157,29 @@ impl Daemon {
     /// Returns the new config's warnings. Whatever can fail comes before anything changes.
     async fn reload(&self) -> Result<Vec<String>> {
         let (path, datapath) = (self.config_path.clone(), self.gateway.datapath.clone());
+        let routing = self.gateway.routing.clone();
         let prepare = move || {
-            let setup = Setup::load(&path)?;
+            let Setup {
+                config,
+                router,
+                warnings,
+            } = Setup::load(&path)?;
             ensure!(
-                setup.config.lan.is_some() == datapath.is_some(),
+                config.lan.is_some() == datapath.is_some(),
                 "adding or removing `lan` needs a restart"
             );
-            if let Some(datapath) = datapath {
-                datapath.apply(&setup.config)?;
+            routing.stage(router.into())?;
+            if let Some(Err(error)) = datapath.map(|datapath| datapath.apply(&config)) {
+                routing.stage(routing.router())?;
+                return Err(error);
             }
-            Ok(setup)
+            Ok((config, warnings))
         };
-        let Setup {
-            config,
-            router,
-            warnings,
-        } = spawn_blocking(prepare).await??;
+        let (config, warnings) = spawn_blocking(prepare).await??;
         logging::set_level(config.log_level);
         self.gateway.outbounds.apply(&config);
-        self.inbound.apply(&config, router);
+        self.gateway.routing.publish();
+        self.inbound.apply(&config);
         Ok(warnings)
     }
 

@@ -32,7 +32,7 @@ const NEVER_PUBLIC: [&str; 12] = [
 /// Anything wider is a default route in disguise, such as a VPN's two halves.
 const SHORTEST_PREFIX: u8 = 8;
 
-pub fn trie_key(prefix: IpNet) -> Key<TrieAddress> {
+fn trie_key(prefix: IpNet) -> Key<TrieAddress> {
     let (length, data) = TrieAddress::prefix(prefix.network(), prefix.prefix_len());
     Key::new(length, data)
 }

@@ -15,6 +15,8 @@ mod problem;
 mod programs;
 mod published;
 mod readiness;
+#[cfg(test)]
+pub mod rig;
 mod rules;
 mod sockets;
 mod supervisor;
@@ -37,6 +39,7 @@ pub use devices::Client;
 pub use probe::{Finding, probe};
 pub use problem::Problem;
 pub use readiness::readable;
+pub use rules::{NamedAddresses, NodeArray, RuleMaps, RuleSwitch};
 pub use supervisor::{Interface, cleanup};
 pub use udp::{Replier, UdpIngress};
 
@@ -46,7 +49,6 @@ use self::local::NodeEndpoints;
 use self::namespace::Namespace;
 use self::programs::Object;
 use self::published::Published;
-use self::rules::Rules;
 use self::sockets::Sockets;
 use self::supervisor::Supervisor;
 use crate::config::Config;
@@ -63,7 +65,6 @@ pub struct Listeners {
 /// Dropping it without `stop` is a crash to the kernel side, which then follows `on-failure`.
 pub struct Datapath {
     supervisor: Arc<Mutex<Supervisor>>,
-    rules: Mutex<Rules>,
     node_endpoints: Mutex<NodeEndpoints>,
     published: Mutex<Published>,
     devices: Devices,
@@ -75,14 +76,16 @@ pub struct Datapath {
 impl Datapath {
     /// Takes over from whatever an earlier run left. The LAN's programs are replaced last and
     /// atomically, so a failure or a kill on the way changes nothing for its traffic.
-    pub fn start(config: &Config) -> Result<(Self, Listeners)> {
+    pub fn start(
+        config: &Config,
+        load_rules: impl FnOnce(RuleMaps) -> Result<()>,
+    ) -> Result<(Self, Listeners)> {
         Problem::require_privileges()?;
         let namespace = Namespace::new()?;
         let mut object = Object::load()?;
         object.steer_sockets_of(&namespace)?;
         let sockets = Sockets::open(&namespace, &mut object)?;
-        let mut rules = Rules::new(&mut object)?;
-        rules.install(config)?;
+        load_rules(RuleMaps::new(&mut object)?)?;
         if let Err(error) = pins::pin(&object) {
             warn!("the maps are not pinned, but bpftool still finds them by name: {error:#}");
         }
@@ -108,7 +111,6 @@ impl Datapath {
 
         let datapath = Self {
             supervisor,
-            rules: Mutex::new(rules),
             node_endpoints: Mutex::new(node_endpoints),
             published: Mutex::new(published),
             devices,
@@ -119,9 +121,8 @@ impl Datapath {
         Ok((datapath, sockets.listeners))
     }
 
-    /// Switches to a new config; open flows keep their verdict. Blocks while the kernel does so.
+    /// Switches to a new config's `lan` and `on-failure`. Blocks while the kernel does so.
     pub fn apply(&self, config: &Config) -> Result<()> {
-        self.rules.lock().install(config)?;
         self.supervisor.lock().configure(config)
     }
 

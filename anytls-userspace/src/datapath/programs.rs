@@ -70,6 +70,18 @@ impl Object {
         M::try_from(map).with_context(|| format!("map {name}"))
     }
 
+    #[cfg(test)]
+    pub fn run_once(&self, name: &str, frame: &[u8]) -> Result<()> {
+        use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
+
+        let program = self.0.program(name).with_context(|| missing(name))?;
+        <&SchedClassifier>::try_from(program)?.test_run(TestRunOptions {
+            data_in: Some(frame),
+            ..TestRunOptions::default()
+        })?;
+        Ok(())
+    }
+
     /// Makes every flow that enters the namespace find a listener, for as long as `self` lives.
     pub fn steer_sockets_of(&mut self, namespace: &Namespace) -> Result<()> {
         let name = "anytls_lookup";

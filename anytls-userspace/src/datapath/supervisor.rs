@@ -17,6 +17,7 @@ use super::namespace::Namespace;
 use super::netlink::Netlink;
 use super::network::{self, Framing, Link, Network};
 use super::programs::Object;
+use super::rules::InterfaceTags;
 use super::veth::{self, Veth};
 use super::{Problem, pins};
 use crate::config::{Config, OnFailure};
@@ -45,6 +46,7 @@ pub struct Supervisor {
     veth: Veth,
     settings: Array<MapData, Settings>,
     local: LocalPrefixes,
+    tags: InterfaceTags,
     lan: Vec<String>,
     on_failure: OnFailure,
     /// Stands for the host's addresses and routes as last seen.
@@ -61,6 +63,7 @@ impl Supervisor {
             veth: Veth::create(&mut host, &namespace, &object, method)?,
             settings: object.take_map("anytls_settings")?,
             local: LocalPrefixes::new(&mut object)?,
+            tags: InterfaceTags::new(&mut object)?,
             object,
             namespace,
             alive: Some(alive),
@@ -133,6 +136,7 @@ impl Supervisor {
                 .unwrap_or(ETHERNET_MTU),
         )?;
         self.local.update(&network, &lan)?;
+        self.tags.replace(&lan)?;
         self.write_settings()?;
 
         let before = self.interfaces.borrow().clone();

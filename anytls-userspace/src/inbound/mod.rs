@@ -19,7 +19,7 @@ use tokio_util::task::TaskTracker;
 use crate::config::{Config, Network, Target};
 use crate::datapath::{Datapath, Listeners};
 use crate::outbound::Outbounds;
-use crate::route::{self, Router};
+use crate::route::{self, Routing};
 use crate::stats::Counters;
 use acceptor::Acceptor;
 use admission::Admission;
@@ -33,7 +33,7 @@ pub struct Inbound {
     counters: Arc<Counters>,
     datapath: Option<Arc<Datapath>>,
     outbounds: Arc<Outbounds>,
-    router: Mutex<Arc<Router>>,
+    routing: Arc<Routing>,
     udp_timeout: Mutex<Duration>,
     tcp_admission: Admission,
     udp_admission: Admission,
@@ -44,7 +44,7 @@ pub struct Inbound {
 impl Inbound {
     pub fn new(
         config: &Config,
-        router: Router,
+        routing: Arc<Routing>,
         datapath: Option<Arc<Datapath>>,
         outbounds: Arc<Outbounds>,
         counters: Arc<Counters>,
@@ -53,7 +53,7 @@ impl Inbound {
             counters,
             datapath,
             outbounds,
-            router: Mutex::new(Arc::new(router)),
+            routing,
             udp_timeout: Mutex::new(config.udp_timeout),
             tcp_admission: Admission::new(tcp_flow_limit()),
             udp_admission: Admission::new(MAX_UDP_FLOWS),
@@ -63,8 +63,7 @@ impl Inbound {
     }
 
     /// Affects new flows only.
-    pub fn apply(&self, config: &Config, router: Router) {
-        *self.router.lock() = Arc::new(router);
+    pub fn apply(&self, config: &Config) {
         *self.udp_timeout.lock() = config.udp_timeout;
     }
 
@@ -104,8 +103,9 @@ impl Inbound {
         let mut flow = route::Flow::new(network, source, destination);
         flow.mac = device.as_ref().and_then(|device| device.mac);
         flow.interface = device.as_ref().map(|device| &*device.interface);
-        let router = self.router.lock().clone();
-        router.decide(&flow).target.clone()
+        let name = self.routing.name_of(destination.ip());
+        flow.name = name.as_deref();
+        self.routing.router().decide(&flow).target.clone()
     }
 
     fn udp_timeout(&self) -> Duration {

@@ -54,6 +54,17 @@ impl Matcher {
             Self::Not(inner) => inner.test(facts).negated(),
         }
     }
+
+    /// Visits the matchers that hold no others.
+    pub fn for_each_test(&self, visit: &mut impl FnMut(&Self)) {
+        match self {
+            Self::NoResolve(inner) | Self::Not(inner) => inner.for_each_test(visit),
+            Self::All(parts) | Self::Any(parts) => {
+                parts.iter().for_each(|part| part.for_each_test(visit));
+            }
+            test => visit(test),
+        }
+    }
 }
 
 impl Truth {

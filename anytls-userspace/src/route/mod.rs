@@ -2,14 +2,18 @@
 
 mod data;
 mod flow;
+mod kernel;
+mod learned;
 mod loader;
 mod matcher;
 mod router;
+mod routing;
 mod sets;
 #[cfg(test)]
 mod tests;
 
 pub use flow::{Client, Flow};
 pub use router::{Decision, Router};
+pub use routing::Routing;
 
 pub use crate::config::Network;

@@ -5,21 +5,23 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::flow::{Client, Fact, Facts, Flow, normal_name};
+use super::kernel::compile;
 use super::loader::{List, Loader, Union};
 use super::matcher::{Matcher, Truth};
-use crate::config::{Condition, Config, Error, Mode, NamePattern, Rule, Target};
+use crate::config::{Condition, Config, Error, Mode, NamePattern, Rule, Rules, Target};
 
 /// Bounds the search for the very rule that matched within a step.
 const MAX_RULES_PER_STEP: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct Router {
-    rules: Arc<[Rule]>,
-    pub(super) steps: Arc<[Step]>,
+    config: Arc<Rules>,
+    steps: Arc<[Step]>,
     lists: Vec<List>,
     warnings: Vec<String>,
     mode: Mode,
-    global: Target,
+    /// Whether queries to outside resolvers go to the daemon, whatever the rules say.
+    pub(super) answers_dns: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +42,15 @@ pub(super) struct Step {
 impl Router {
     /// Reads the categories and lists that the rules name, so it blocks.
     pub fn new(config: &Config) -> Result<Self, Error> {
-        let rules = &config.rules;
-        let mut loader = Loader::new(rules);
+        let answers_dns = false;
+        let router = Self::load(config.rules.clone().into(), answers_dns)?;
+        // Rules that the kernel cannot hold are refused before it is touched.
+        compile::unnamed(&router, &Facts::default())?;
+        Ok(router.with_mode(config.rules.mode))
+    }
+
+    fn load(rules: Arc<Rules>, answers_dns: bool) -> Result<Self, Error> {
+        let mut loader = Loader::new(&rules);
         let mut steps = Vec::new();
         let mut next = 0;
         let belong_together = |one: &Rule, other: &Rule| {
@@ -62,17 +71,17 @@ impl Router {
             next += run.len();
         }
         Ok(Self {
-            rules: rules.list.clone(),
             steps: steps.into(),
             lists: loader.lists,
             warnings: loader.warnings,
-            mode: rules.mode,
-            global: rules.global.clone(),
+            mode: Mode::Rule,
+            answers_dns,
+            config: rules,
         })
     }
 
     pub fn rules(&self) -> &[Rule] {
-        &self.rules
+        &self.config.list
     }
 
     /// The rule providers that a rule uses.
@@ -145,6 +154,15 @@ impl Router {
         self.decision(chosen, &facts)
     }
 
+    pub(super) fn reread(&self) -> Result<Self, Error> {
+        Ok(Self::load(self.config.clone(), self.answers_dns)?.with_mode(self.mode))
+    }
+
+    /// Without our DNS no address has a name, so only sniffing can make domain rules apply.
+    pub(super) fn sniffs_unknown(&self) -> bool {
+        self.config.sniff_unknown.unwrap_or(!self.answers_dns)
+    }
+
     pub(super) fn with_mode(&self, mode: Mode) -> Self {
         Self {
             mode,
@@ -156,7 +174,7 @@ impl Router {
     pub(super) fn forced(&self) -> Option<&Target> {
         match self.mode {
             Mode::Rule => None,
-            Mode::Global => Some(&self.global),
+            Mode::Global => Some(&self.config.global),
             Mode::Direct => Some(&Target::Direct),
         }
     }
@@ -188,7 +206,7 @@ impl Router {
             return Decision { rule: None, target };
         };
         let mut indices = step.rules.clone();
-        let rule = indices.find(|index| plainly_matches(&self.rules[*index].condition, facts));
+        let rule = indices.find(|index| plainly_matches(&self.rules()[*index].condition, facts));
         Decision {
             rule: Some(rule.unwrap_or(step.rules.start)),
             target: &step.target,

@@ -1,5 +1,4 @@
 use super::*;
-use crate::config::Mode;
 
 #[test]
 fn each_type_matches_what_it_says() {

@@ -1,12 +1,15 @@
 mod data;
 mod decisions;
+mod kernel;
+mod model;
+mod names;
 
 use std::fs;
 use std::net::SocketAddr;
 use std::path::Path;
 
 use super::*;
-use crate::config::{self, Config};
+use crate::config::{self, Config, Mode};
 
 const HEAD: &str = "lan: {interfaces: [lan0, guest0]}\n\
     proxies: ['anytls://p@a.example#a', 'anytls://p@b.example#b']\n";

@@ -1,0 +1,174 @@
+//! The rules in force, in the daemon and in the kernel, and the names that they go by.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use tokio::time::Instant;
+
+use super::Router;
+use super::flow::normal_name;
+use super::kernel::{Generation, Named};
+use super::learned::Learned;
+use crate::config::Mode;
+use crate::datapath::{RuleMaps, RuleSwitch};
+
+/// Lasts as long as the daemon, so names outlive reloads.
+///
+/// The methods that change the rules block for tens of milliseconds, and do all or nothing.
+pub struct Routing {
+    router: RwLock<Arc<Router>>,
+    /// The one that the kernel has, which is the same except in the middle of a reload.
+    staged: Mutex<Arc<Router>>,
+    /// Held throughout a change of rules. `None` while there is no kernel side.
+    switch: Mutex<Option<RuleSwitch>>,
+    /// Held only briefly, since DNS answers wait for it.
+    pub(super) names: Mutex<Names>,
+}
+
+#[derive(Default)]
+pub(super) struct Names {
+    pub learned: Learned,
+    kernel: Option<Named>,
+}
+
+impl Routing {
+    pub fn new(router: Router) -> Self {
+        let router = Arc::new(router);
+        Self {
+            router: router.clone().into(),
+            staged: router.into(),
+            switch: None.into(),
+            names: Mutex::default(),
+        }
+    }
+
+    /// Fills the kernel's maps, and keeps them in step from now on.
+    pub fn attach(&self, maps: RuleMaps) -> Result<()> {
+        let mut switch = self.switch.lock();
+        *switch = Some(maps.switch);
+        self.names.lock().kernel = Some(Named::new(maps.named));
+        self.switch_to(self.staged(), &mut switch)
+    }
+
+    pub fn router(&self) -> Arc<Router> {
+        self.router.read().clone()
+    }
+
+    /// Switches the kernel. The daemon follows at [`Self::publish`], once it has the new exits.
+    pub fn stage(&self, router: Arc<Router>) -> Result<()> {
+        self.switch_to(router, &mut self.switch.lock())
+    }
+
+    pub fn publish(&self) {
+        let mut router = self.router.write();
+        *router = self.staged();
+    }
+
+    /// Lasts until the config is reloaded.
+    pub fn set_mode(&self, mode: Mode) -> Result<()> {
+        self.change(|router| Ok(router.with_mode(mode)))
+    }
+
+    /// Reads the lists and categories again, for the same rules and mode.
+    pub fn reread(&self) -> Result<()> {
+        self.change(|router| Ok(router.reread()?))
+    }
+
+    /// Notes a DNS answer to a question about `name`. On return, the kernel goes by it.
+    pub fn learn(&self, name: &str, addresses: &[IpAddr], ttl: Duration) {
+        let name = normal_name(name).into();
+        let expiry = Learned::expiry(ttl);
+        let mut names = self.names.lock();
+        for address in addresses {
+            names.insert(address.to_canonical(), Some(&name), expiry);
+        }
+    }
+
+    /// The name most recently answered with this address: the best guess where sniffing finds none.
+    pub fn name_of(&self, address: IpAddr) -> Option<Arc<str>> {
+        let names = self.names.lock();
+        names.learned.get(address.to_canonical())?.latest().cloned()
+    }
+
+    /// How many addresses have a name.
+    pub fn named_addresses(&self) -> usize {
+        self.names.lock().learned.iter().len()
+    }
+
+    /// Forgets the names whose time is up.
+    pub fn expire(&self) {
+        let mut names = self.names.lock();
+        let changed = names.learned.expire();
+        names.rewrite(&changed);
+    }
+
+    fn staged(&self) -> Arc<Router> {
+        self.staged.lock().clone()
+    }
+
+    fn change(&self, make: impl FnOnce(&Router) -> Result<Router>) -> Result<()> {
+        let mut switch = self.switch.lock();
+        self.switch_to(make(&self.staged())?.into(), &mut switch)?;
+        self.publish();
+        Ok(())
+    }
+
+    fn switch_to(&self, router: Arc<Router>, switch: &mut Option<RuleSwitch>) -> Result<()> {
+        if let Some(switch) = switch {
+            let is_free = |named: &Named| named.slots[0].is_none();
+            let slot = usize::from(!self.names.lock().kernel.as_ref().is_some_and(is_free));
+            let generation = Generation::new(router.clone(), slot)?;
+            let array = generation.array();
+            self.fill(slot, Some(generation));
+            self.write_all_names();
+            let switched = switch.set(&array.lock());
+            self.fill(if switched.is_ok() { 1 - slot } else { slot }, None);
+            switched?;
+        }
+        *self.staged.lock() = router;
+        Ok(())
+    }
+
+    /// Returns what the slot held, so that it is freed outside the lock.
+    fn fill(&self, slot: usize, generation: Option<Generation>) -> Option<Generation> {
+        let mut names = self.names.lock();
+        std::mem::replace(&mut names.kernel.as_mut()?.slots[slot], generation)
+    }
+
+    /// Answers that arrive meanwhile are written for both rule sets anyway.
+    fn write_all_names(&self) {
+        let mut names = self.names.lock();
+        let addresses: Vec<_> = names.learned.iter().map(|(address, _)| address).collect();
+        for address in addresses {
+            let Names { learned, kernel } = &mut *names;
+            if let (Some(known), Some(kernel)) = (learned.get(address), kernel) {
+                kernel.write(address, known, None);
+            }
+            MutexGuard::bump(&mut names);
+        }
+    }
+}
+
+impl Names {
+    pub fn insert(&mut self, address: IpAddr, name: Option<&Arc<str>>, expiry: Instant) {
+        let evicted = self.learned.make_room();
+        self.rewrite(&evicted);
+        let added = self.learned.insert(address, name, expiry);
+        if added.is_some()
+            && let (Some(names), Some(kernel)) = (self.learned.get(address), &mut self.kernel)
+        {
+            kernel.write(address, names, added);
+        }
+    }
+
+    fn rewrite(&mut self, addresses: &[IpAddr]) {
+        if let Some(kernel) = &mut self.kernel {
+            for address in addresses {
+                kernel.rewrite(*address, self.learned.get(*address));
+            }
+        }
+    }
+}

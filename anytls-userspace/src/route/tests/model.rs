@@ -1,0 +1,171 @@
+//! Random rules, each as text and as a plain closure that shares no code with the product.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use fastrand::Rng;
+use ipnet::IpNet;
+
+use crate::config::Network;
+use crate::datapath::rig::Opening;
+
+#[rustfmt::skip]
+pub const NAMES: [&str; 7] = [
+    "a.example", "x.a.example", "y.x.a.example", "ba.example", "shop.example", "ad1.b.example",
+    "b.example",
+];
+const TARGETS: [&str; 5] = ["DIRECT", "REJECT", "REJECT-DROP", "a", "b"];
+const PORTS: [u16; 8] = [0, 53, 79, 80, 443, 444, 65_534, 65_535];
+const INTERFACES: [&str; 3] = ["lan0", "guest0", "other0"];
+
+type Check = Box<dyn Fn(&Opening, Option<&str>) -> bool>;
+
+pub struct Model {
+    pub rules: Vec<String>,
+    /// The `rule-providers` section.
+    pub providers: String,
+    checks: Vec<(Check, &'static str)>,
+}
+
+impl Model {
+    pub fn new(random: &mut Rng) -> Self {
+        let mut model = Self {
+            rules: Vec::new(),
+            providers: "rule-providers:\n".into(),
+            checks: Vec::new(),
+        };
+        let mut target = pick(random, &TARGETS);
+        for _ in 0..random.usize(..16) {
+            let (text, check) = model.condition(random, 3, true);
+            let option = pick(random, &["", ",no-resolve"]);
+            model.rules.push(format!("{text},{target}{option}"));
+            model.checks.push((check, target));
+            if random.u8(..4) > 0 {
+                target = pick(random, &TARGETS);
+            }
+        }
+        model.rules.push(format!("MATCH,{target}"));
+        model.checks.push((Box::new(|_, _| true), target));
+        model
+    }
+
+    /// The first rule that matches, and its target.
+    pub fn decide(&self, flow: &Opening, name: Option<&str>) -> (usize, &'static str) {
+        let index = self.checks.iter().position(|(check, _)| check(flow, name));
+        (index.unwrap(), self.checks[index.unwrap()].1)
+    }
+
+    fn condition(&mut self, random: &mut Rng, depth: u8, lists: bool) -> (String, Check) {
+        if depth == 0 || random.u8(..3) > 0 {
+            return simple(random);
+        }
+        let kinds = ["AND", "AND", "OR", "NOT", "RULE-SET"];
+        let kind = pick(random, &kinds[..4 + usize::from(lists)]);
+        let count = if kind == "NOT" { 1 } else { random.usize(1..4) };
+        let (texts, checks): (Vec<_>, Vec<_>) = (0..count)
+            .map(|_| self.condition(random, depth - 1, lists && kind != "RULE-SET"))
+            .unzip();
+        let text = if kind == "RULE-SET" {
+            let (name, payload) = (self.providers.len(), texts.join("', '"));
+            let list = format!("{{type: inline, behavior: classical, payload: ['{payload}']}}");
+            self.providers = format!("{} l{name}: {list}\n", self.providers);
+            format!("RULE-SET,l{name}")
+        } else {
+            format!("{kind},(({}))", texts.join("),("))
+        };
+        let check = move |flow: &Opening, name: Option<&str>| {
+            let hits = checks.iter().filter(|check| check(flow, name)).count();
+            match kind {
+                "AND" => hits == count,
+                "NOT" => hits == 0,
+                _ => hits > 0,
+            }
+        };
+        (text, Box::new(check))
+    }
+}
+
+fn simple(random: &mut Rng) -> (String, Check) {
+    fn on_flow(text: String, check: impl Fn(&Opening) -> bool + 'static) -> (String, Check) {
+        (text, Box::new(move |flow, _| check(flow)))
+    }
+    fn on_name(text: String, check: impl Fn(&str) -> bool + 'static) -> (String, Check) {
+        (text, Box::new(move |_, name| name.is_some_and(&check)))
+    }
+
+    let name = pick(random, &NAMES);
+    let is_v4 = random.bool();
+    let bits = random.u8(..=if is_v4 { 32 } else { 128 });
+    let prefix = IpNet::new(address(random, is_v4), bits).unwrap();
+    let (one, other) = (pick(random, &PORTS), pick(random, &PORTS));
+    let (low, high, lone) = (one.min(other), one.max(other), pick(random, &PORTS));
+    let is_listed = move |port| (low..=high).contains(&port) || port == lone;
+    let (mac, interface) = (mac(random), pick(random, &INTERFACES));
+    match random.u8(..16) {
+        0 => on_name(format!("DOMAIN,{name}"), move |it| it == name),
+        1 => on_name(format!("DOMAIN-SUFFIX,{name}"), move |it| {
+            format!(".{it}").ends_with(&format!(".{name}"))
+        }),
+        2 => on_name("DOMAIN-KEYWORD,a.e".into(), |it| it.contains("a.e")),
+        3 => on_name("DOMAIN-REGEX,^[xy]".into(), |it| it.starts_with(['x', 'y'])),
+        4 => on_name("GEOSITE,shop".into(), |it| {
+            it == "shop.example" || it == "b.example"
+        }),
+        5 => on_flow("GEOIP,near".into(), |flow| {
+            let near = ["203.0.113.0/25", "2001:db8:f::/48"].map(|it| it.parse::<IpNet>().unwrap());
+            near.iter().any(|it| it.contains(&flow.destination.ip()))
+        }),
+        6..=9 => on_flow(format!("IP-CIDR,{prefix}"), move |flow| {
+            prefix.contains(&flow.destination.ip())
+        }),
+        10 => on_flow(format!("SRC-IP-CIDR,{prefix}"), move |flow| {
+            prefix.contains(&flow.source.ip())
+        }),
+        11 => on_flow(format!("DST-PORT,{low}-{high}/{lone}"), move |flow| {
+            is_listed(flow.destination.port())
+        }),
+        12 => on_flow(format!("SRC-PORT,{lone}/{low}-{high}"), move |flow| {
+            is_listed(flow.source.port())
+        }),
+        13 => on_flow("NETWORK,udp".into(), |flow| flow.network == Network::Udp),
+        14 => on_flow(format!("IN-NAME,{interface}"), move |flow| {
+            flow.interface == interface
+        }),
+        _ => {
+            let text = mac.map(|byte| format!("{byte:02x}")).join(":");
+            on_flow(format!("SRC-MAC,{text}"), move |flow| flow.mac == mac)
+        }
+    }
+}
+
+pub fn opening(random: &mut Rng, destination: IpAddr) -> Opening {
+    let source = address(random, destination.is_ipv4());
+    Opening {
+        network: pick(random, &[Network::Tcp, Network::Udp]),
+        source: SocketAddr::new(source, pick(random, &PORTS)),
+        destination: SocketAddr::new(destination, pick(random, &PORTS)),
+        mac: mac(random),
+        interface: pick(random, &INTERFACES),
+    }
+}
+
+/// Near one of a few places, so that prefixes nest, touch, and reach the ends of each word.
+pub fn address(random: &mut Rng, is_v4: bool) -> IpAddr {
+    if is_v4 {
+        let place = pick(random, &[0, u32::MAX, 0xcb00_7100, 0xcb00_717f]);
+        let flip = u32::from(random.bool()) << random.u8(..32);
+        return Ipv4Addr::from(place ^ flip).into();
+    }
+    let near = 0x2001_0db8_000f << 80;
+    let place = pick(random, &[0, u128::MAX, near, near | (u128::MAX >> 48)]);
+    Ipv6Addr::from(place ^ (u128::from(random.bool()) << random.u8(..128))).into()
+}
+
+fn mac(random: &mut Rng) -> [u8; 6] {
+    let mut mac = [2, 0, 0x5e, 0, 0x53, 0xff];
+    mac[random.usize(..6)] ^= 0x10;
+    mac
+}
+
+pub fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}

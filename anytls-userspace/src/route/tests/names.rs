@@ -1,0 +1,36 @@
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anytls_common::rules::MAX_NAMED_ADDRESSES;
+
+use super::*;
+use crate::route::learned::MARGIN;
+
+const TTL: Duration = Duration::from_mins(1);
+
+#[tokio::test(start_paused = true)]
+async fn the_latest_name_stands_for_an_address_until_well_past_its_ttl() {
+    let routing = Routing::new(router(&[]));
+    let address = IpAddr::from([203, 0, 113, 1]);
+    routing.learn("A.example.", &[address], 2 * TTL);
+    routing.learn("b.example", &[address], TTL);
+    routing.learn("a.example", &[address], Duration::ZERO);
+    routing.stage(router(&["MATCH,b"]).into()).unwrap();
+
+    tokio::time::advance(MARGIN + TTL).await;
+    routing.expire();
+    assert_eq!(routing.name_of(address).as_deref(), Some("a.example"));
+    tokio::time::advance(TTL).await;
+    routing.expire();
+    assert_eq!(routing.name_of(address), None);
+}
+
+#[test]
+fn a_flood_of_long_names_levels_off() {
+    let routing = Routing::new(router(&[]));
+    let name = "x".repeat(250);
+    let host = |n: u32| IpAddr::from((0xc612_0000 + n).to_be_bytes());
+    (0..20_000).for_each(|n| routing.learn(&name, &[host(n)], TTL));
+    assert!((5000..MAX_NAMED_ADDRESSES / 2).contains(&routing.named_addresses()));
+    assert!(routing.name_of(host(0)).is_none() && routing.name_of(host(19_999)).is_some());
+}
