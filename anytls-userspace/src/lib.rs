@@ -6,6 +6,7 @@ mod config;
 mod control;
 mod daemon;
 mod datapath;
+mod flows;
 mod inbound;
 mod logging;
 mod outbound;

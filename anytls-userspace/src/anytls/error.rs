@@ -51,6 +51,35 @@ pub enum Error {
     NoReply,
 }
 
+impl Error {
+    /// The label under which metrics count it.
+    pub fn cause(&self) -> &'static str {
+        match self {
+            Self::Resolve(_) => "resolve",
+            Self::NoRoute(_) => "no_route",
+            Self::Connect(..) => "connect",
+            Self::Handshake(_) => "handshake",
+            Self::Certificate(_) => "certificate",
+            Self::Clock(_) => "clock",
+            Self::Password => "password",
+            Self::AuthenticationTimeout => "authentication_timeout",
+            Self::Alert(_) => "alert",
+            Self::Silent => "silent",
+            Self::Closed => "closed",
+            Self::Broken(_) => "broken",
+            Self::AddressChanged => "address_changed",
+            Self::Timeout => "timeout",
+            Self::Busy => "busy",
+            Self::Retired => "retired",
+            Self::NoUdp => "no_udp",
+            Self::Refused(_) => "refused",
+            Self::Client(_) => "client",
+            Self::Stalled => "stalled",
+            Self::NoReply => "no_reply",
+        }
+    }
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::Broken(error.to_string())

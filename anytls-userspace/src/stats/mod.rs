@@ -1,11 +1,17 @@
 //! The daemon's counters. Every view (BPF maps, `status`) is a snapshot of these.
 
+mod histogram;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use anytls_common::stats::Stats;
+use parking_lot::Mutex;
 use portable_atomic::AtomicU64;
+
+pub use histogram::Histogram;
 
 #[derive(Debug, Default)]
 pub struct Counters {
@@ -17,15 +23,19 @@ pub struct Counters {
     pub buffered_bytes: Gauge,
     pub udp_flows: Gauge,
     pub dials: Total,
-    pub dial_failures: Total,
+    pub dial_failures: Failures,
     pub streams: Total,
-    pub stream_failures: Total,
+    pub stream_failures: Failures,
     pub stream_retries: Total,
-    pub dead_sessions: Total,
+    pub dead_sessions: Failures,
     pub bytes_up: Total,
     pub bytes_down: Total,
     pub udp_dropped: Total,
     pub flows_shed: Total,
+    /// From the start of a dial to the end of its TLS handshake.
+    pub dial_time: Histogram,
+    /// From a client's first byte to the first one that a node brings back.
+    pub first_byte_time: Histogram,
 }
 
 impl Counters {
@@ -69,6 +79,24 @@ impl Total {
 
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
+    }
+}
+
+/// A count that only grows, kept by cause. Causes are the program's own words, so they are few.
+#[derive(Debug, Default)]
+pub struct Failures(Mutex<BTreeMap<&'static str, u64>>);
+
+impl Failures {
+    pub fn count(&self, cause: &'static str) {
+        *self.0.lock().entry(cause).or_default() += 1;
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.lock().values().sum()
+    }
+
+    pub fn by_cause(&self) -> BTreeMap<&'static str, u64> {
+        self.0.lock().clone()
     }
 }
 

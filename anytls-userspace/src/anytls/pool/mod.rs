@@ -130,7 +130,7 @@ impl Dialer {
             }
         };
         if !matches!(error, Error::Client(_) | Error::NoReply | Error::Retired) {
-            peer.counters.stream_failures.add(1);
+            peer.counters.stream_failures.count(error.cause());
         }
         Err(Failure { error, undelivered })
     }

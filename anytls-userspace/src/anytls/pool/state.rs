@@ -190,7 +190,7 @@ impl State {
                         && member.standing != Standing::Fresh
                         && *error != Error::AuthenticationTimeout) =>
             {
-                self.peer.counters.dead_sessions.add(1);
+                self.peer.counters.dead_sessions.count(error.cause());
                 // Servers reap idle sessions, which is nothing to act on.
                 if member.streams > 0 || matches!(error, Error::Alert(_)) {
                     self.record.fail(now, &self.peer.node.name, error);
@@ -205,7 +205,7 @@ impl State {
     }
 
     fn fail_dial(&mut self, now: Instant, round: u32, error: &Error) {
-        self.peer.counters.dial_failures.add(1);
+        self.peer.counters.dial_failures.count(error.cause());
         self.record.fail(now, &self.peer.node.name, error);
         if round == self.round {
             self.round = self.round.wrapping_add(1);

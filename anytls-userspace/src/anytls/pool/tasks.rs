@@ -120,6 +120,7 @@ impl Slot {
             Err(error) => return self.release(Some(&error)),
         };
 
+        pool.peer.counters.dial_time.observe(began.elapsed());
         let handle = Arc::new(Handle::new(self.id, transport.socket()));
         pool.update(|state, now| state.join(now, handle.clone()));
         let mut session = Session::new(&pool.peer, &handle, &self, transport, began.elapsed());

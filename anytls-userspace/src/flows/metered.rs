@@ -1,0 +1,137 @@
+//! A flow's local end, counting what passes through it.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::Instant;
+
+use super::Record;
+use crate::anytls::Endpoint;
+use crate::stats::Counters;
+
+pub struct Metered<E> {
+    inner: E,
+    record: Arc<Record>,
+    /// Present until the first byte of a reply.
+    waiting: Option<Waiting>,
+}
+
+struct Waiting {
+    counters: Arc<Counters>,
+    /// When the client first spoke. Browsers open connections long before they use them.
+    asked: Option<Instant>,
+    through_node: bool,
+}
+
+impl<E> Metered<E> {
+    pub(super) fn new(
+        inner: E,
+        record: Arc<Record>,
+        counters: Arc<Counters>,
+        already_read: usize,
+    ) -> Self {
+        record.bytes_up.add(already_read);
+        let waiting = (record.bytes_down.get() == 0).then(|| Waiting {
+            counters,
+            asked: (already_read > 0).then_some(record.opened),
+            through_node: false,
+        });
+        Self {
+            inner,
+            record,
+            waiting,
+        }
+    }
+
+    fn count_down(&mut self, written: usize) -> usize {
+        self.record.bytes_down.add(written);
+        if let Some(waiting) = self.waiting.take()
+            && waiting.through_node
+        {
+            let since = waiting.asked.unwrap_or(self.record.opened);
+            waiting.counters.first_byte_time.observe(since.elapsed());
+        }
+        written
+    }
+}
+
+impl<E: Endpoint> Endpoint for Metered<E> {
+    fn is_repeatable(&self, first: &[u8]) -> bool {
+        self.inner.is_repeatable(first)
+    }
+
+    fn attached(&mut self, node: &Arc<str>, session: u64) {
+        *self.record.seat.lock() = Some((node.clone(), session));
+        if let Some(waiting) = &mut self.waiting {
+            waiting.through_node = true;
+        }
+        self.inner.attached(node, session);
+    }
+
+    fn check(&mut self) -> io::Result<()> {
+        self.inner.check()
+    }
+
+    fn is_drained(&self) -> bool {
+        self.inner.is_drained()
+    }
+
+    fn trim(&mut self) {
+        self.inner.trim();
+    }
+
+    fn ended_cleanly(&mut self) {
+        self.inner.ended_cleanly();
+    }
+}
+
+impl<E: AsyncRead + Unpin> AsyncRead for Metered<E> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = into.filled().len();
+        ready!(Pin::new(&mut self.inner).poll_read(cx, into))?;
+        self.record.bytes_up.add(into.filled().len() - before);
+        if let Some(waiting) = &mut self.waiting {
+            waiting.asked.get_or_insert_with(Instant::now);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<E: AsyncWrite + Unpin> AsyncWrite for Metered<E> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.inner).poll_write(cx, bytes);
+        written.map_ok(|written| self.count_down(written))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        pieces: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.inner).poll_write_vectored(cx, pieces);
+        written.map_ok(|written| self.count_down(written))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.inner.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(cx)
+    }
+}

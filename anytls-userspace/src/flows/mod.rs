@@ -1,0 +1,157 @@
+//! The flows that the daemon carries now, for people to list and close.
+
+mod metered;
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+pub use metered::Metered;
+
+use crate::config::{Network, Rule};
+use crate::stats::{Counters, Total};
+
+/// Bounded by the inbound's limits on open flows.
+pub struct Flows {
+    counters: Arc<Counters>,
+    table: Mutex<Table>,
+}
+
+#[derive(Default)]
+struct Table {
+    last_id: u64,
+    open: BTreeMap<u64, Arc<Record>>,
+}
+
+/// What is settled when a flow is routed.
+pub struct Description {
+    pub door: Door,
+    pub network: Network,
+    pub source: SocketAddr,
+    /// Absent if the client gave only a name. For UDP, the first datagram's.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    pub name: Option<Arc<str>>,
+    /// Absent if the mode decided.
+    pub rule: Option<Matched>,
+    /// What the rule names: a node, a group or `DIRECT`.
+    pub exit: Arc<str>,
+}
+
+/// How a flow came in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Door {
+    Lan,
+    Http,
+    Socks,
+}
+
+/// A rule's own words, copied so that a long flow does not keep an old rule set in memory.
+#[derive(Clone)]
+pub struct Matched {
+    pub kind: &'static str,
+    pub payload: Box<str>,
+}
+
+impl From<&Rule> for Matched {
+    fn from(rule: &Rule) -> Self {
+        Self {
+            kind: rule.kind,
+            payload: rule.payload.clone(),
+        }
+    }
+}
+
+pub struct Record {
+    pub id: u64,
+    pub description: Description,
+    pub opened: Instant,
+    pub bytes_up: Total,
+    pub bytes_down: Total,
+    /// The node and the session that it was last put on.
+    seat: Mutex<Option<(Arc<str>, u64)>>,
+    close: Notify,
+}
+
+/// A flow's place in the list, given up on drop.
+pub struct Listed {
+    flows: Arc<Flows>,
+    record: Arc<Record>,
+}
+
+impl Flows {
+    pub fn new(counters: Arc<Counters>) -> Self {
+        Self {
+            counters,
+            table: Mutex::default(),
+        }
+    }
+
+    pub fn open(self: &Arc<Self>, description: Description) -> Listed {
+        let opened = Instant::now();
+        let mut table = self.table.lock();
+        table.last_id += 1;
+        let record = Arc::new(Record {
+            id: table.last_id,
+            description,
+            opened,
+            bytes_up: Total::default(),
+            bytes_down: Total::default(),
+            seat: Mutex::new(None),
+            close: Notify::new(),
+        });
+        table.open.insert(record.id, record.clone());
+        Listed {
+            flows: self.clone(),
+            record,
+        }
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> Vec<Arc<Record>> {
+        self.table.lock().open.values().cloned().collect()
+    }
+
+    pub fn get(&self, id: u64) -> Option<Arc<Record>> {
+        self.table.lock().open.get(&id).cloned()
+    }
+
+    pub fn count(&self) -> usize {
+        self.table.lock().open.len()
+    }
+}
+
+impl Record {
+    pub fn seat(&self) -> Option<(Arc<str>, u64)> {
+        self.seat.lock().clone()
+    }
+
+    /// Asks the flow's task to cut it.
+    pub fn close(&self) {
+        self.close.notify_one();
+    }
+}
+
+impl Listed {
+    /// Wraps the flow's local end, from which `already_read` bytes were taken before.
+    pub fn meter<E>(&self, endpoint: E, already_read: usize) -> Metered<E> {
+        let counters = self.flows.counters.clone();
+        Metered::new(endpoint, self.record.clone(), counters, already_read)
+    }
+
+    /// Completes when someone asks for the flow to be closed.
+    pub fn closed(&self) -> impl Future<Output = ()> {
+        self.record.close.notified()
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        self.flows.table.lock().open.remove(&self.record.id);
+    }
+}
