@@ -81,4 +81,17 @@ pub struct Traffic {
     pub proxied_down: u64,
 }
 
+impl core::ops::Add for Traffic {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            direct_up: self.direct_up + other.direct_up,
+            direct_down: self.direct_down + other.direct_down,
+            proxied_up: self.proxied_up + other.proxied_up,
+            proxied_down: self.proxied_down + other.proxied_down,
+        }
+    }
+}
+
 map_types!(FlowKey, Hop, Flow, Traffic);

@@ -2,6 +2,8 @@
 
 /// The most entries that `anytls_sessions` holds.
 pub const MAX_SESSION_ENTRIES: u32 = 16_384;
+/// The most entries that `anytls_nodes` holds.
+pub const MAX_NODE_ENTRIES: usize = 4096;
 
 /// The one value of `anytls_stats`.
 #[repr(C)]
@@ -54,4 +56,23 @@ pub struct SessionEntry {
     pub remote_port: u16,
 }
 
-map_types!(Stats, SessionEntry);
+/// A value of `anytls_nodes`, whose key is the node's `u32` position in `status`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeEntry {
+    pub name: [u8; 64],
+    /// `up`, `down`, `untried` or `retired`.
+    pub state: [u8; 8],
+    pub sessions: u64,
+    pub idle_sessions: u64,
+    pub active_streams: u64,
+    pub dials_in_flight: u64,
+    pub waiting_flows: u64,
+    pub bytes_up: u64,
+    pub bytes_down: u64,
+    /// Zero until a heartbeat has been answered.
+    pub round_trip_us: u64,
+    pub last_error: [u8; 128],
+}
+
+map_types!(Stats, SessionEntry, NodeEntry);

@@ -96,7 +96,7 @@ pub fn track_tcp(packet: &Packet, entry: &mut Entry, way: Direction, now: u32) {
         flow.closed = 1;
         if entry.lasting {
             open(&packet.key, flow);
-            let _ = TCP_FLOWS.remove(&packet.key);
+            let _ = TCP_FLOWS.remove(packet.key);
         }
     }
 }

@@ -279,8 +279,7 @@ fn divert<const LINK: u32>(ctx: &TcContext, packet: &Packet, settings: &Settings
         // SAFETY: the helper takes no pointer.
         return Some(unsafe { bpf_redirect_peer(settings.veth, 0) } as i32);
     }
-    let [a, b, c, d, e, f] = INNER_MAC;
-    let to = [[a, b], [c, d], [e, f]].map(u16::from_ne_bytes);
+    let to = [0, 2, 4].map(|at| u16::from_ne_bytes([INNER_MAC[at], INNER_MAC[at + 1]]));
     send_over_veth::<LINK>(ctx, to, skb::frame_type(ctx), settings)
 }
 

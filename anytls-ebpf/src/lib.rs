@@ -7,6 +7,10 @@
 #![no_std]
 #![expect(unsafe_code, reason = "BPF helpers and map values are raw pointers")]
 #![expect(clippy::inline_always, reason = "32-bit JITs cannot compile calls")]
+#![expect(
+    clippy::needless_pass_by_value,
+    reason = "aya fixes the programs' signatures"
+)]
 
 mod devices;
 mod flows;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use anytls_common::address::Address;
-use anytls_common::flow::Hop;
-use aya::maps::{HashMap, MapData};
+use anytls_common::flow::{Hop, MAX_DEVICES, Traffic};
+use aya::maps::{HashMap, MapData, PerCpuHashMap, PerCpuValues};
 
 use super::Interface;
 use super::programs::Object;
@@ -18,15 +18,40 @@ pub struct Client {
     pub interface: Arc<str>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    pub address: IpAddr,
+    pub client: Option<Client>,
+    pub traffic: Traffic,
+}
+
 pub struct Devices {
+    traffic: PerCpuHashMap<MapData, Address, Traffic>,
     hops: HashMap<MapData, Address, Hop>,
 }
 
 impl Devices {
     pub fn new(object: &mut Object) -> Result<Self> {
         Ok(Self {
+            traffic: object.take_map("anytls_traffic")?,
             hops: object.take_map("anytls_clients")?,
         })
+    }
+
+    pub fn all(&self, interfaces: &[Interface]) -> Vec<Device> {
+        let device = |(address, per_cpu): (Address, PerCpuValues<Traffic>)| Device {
+            address: address.into(),
+            client: self.client(address.into(), interfaces),
+            traffic: per_cpu
+                .iter()
+                .fold(Traffic::default(), |sum, more| sum + *more),
+        };
+        let entries = self.traffic.iter().take(MAX_DEVICES).flatten();
+        let mut devices: Vec<_> = entries.map(device).collect();
+        // The walk starts over if the entry that it stands on is evicted.
+        devices.sort_by_key(|device| device.address);
+        devices.dedup_by_key(|device| device.address);
+        devices
     }
 
     pub fn client(&self, address: IpAddr, interfaces: &[Interface]) -> Option<Client> {

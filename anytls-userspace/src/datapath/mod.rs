@@ -28,14 +28,14 @@ use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use anyhow::Result;
-use anytls_common::stats::{SessionEntry, Stats};
+use anytls_common::stats::{NodeEntry, SessionEntry, Stats};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tracing::warn;
 
 pub use anytls_common::datapath::Counters;
-pub use devices::Client;
+pub use devices::{Client, Device};
 pub use probe::{Finding, probe};
 pub use problem::Problem;
 pub use readiness::readable;
@@ -134,6 +134,16 @@ impl Datapath {
     /// Fills `anytls_stats` and `anytls_sessions`.
     pub fn publish(&self, stats: &Stats, sessions: &[(u64, SessionEntry)]) -> Result<()> {
         self.published.lock().write(stats, sessions)
+    }
+
+    /// Fills `anytls_nodes`.
+    pub fn publish_nodes(&self, nodes: &[NodeEntry]) -> Result<()> {
+        self.published.lock().write_nodes(nodes)
+    }
+
+    /// The traffic of each LAN address, in their order. It costs three system calls an address.
+    pub fn devices(&self) -> Vec<Device> {
+        self.devices.all(&self.interfaces())
     }
 
     /// The sum of `anytls_datapath` over all CPUs.

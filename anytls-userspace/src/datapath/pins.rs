@@ -11,11 +11,15 @@ use super::programs::Object;
 
 const BPFFS: &str = "/sys/fs/bpf";
 const FOLDER: &str = "/sys/fs/bpf/anytls";
-const MAPS: [&str; 4] = [
+const MAPS: [&str; 8] = [
     "anytls_stats",
     "anytls_sessions",
+    "anytls_nodes",
     "anytls_datapath",
     "anytls_traffic",
+    "anytls_local",
+    "anytls_tcp",
+    "anytls_udp",
 ];
 
 pub fn pin(object: &Object) -> Result<()> {

@@ -5,7 +5,7 @@ use std::hash::Hash;
 
 use anyhow::{Context, Result};
 use anytls_common::datapath::Counters;
-use anytls_common::stats::{MAX_SESSION_ENTRIES, SessionEntry, Stats};
+use anytls_common::stats::{MAX_NODE_ENTRIES, MAX_SESSION_ENTRIES, NodeEntry, SessionEntry, Stats};
 use aya::Pod;
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 
@@ -14,6 +14,7 @@ use super::programs::Object;
 pub struct Published {
     stats: Array<MapData, Stats>,
     sessions: Mirror<u64, SessionEntry>,
+    nodes: Mirror<u32, NodeEntry>,
     counters: PerCpuArray<MapData, Counters>,
 }
 
@@ -22,6 +23,7 @@ impl Published {
         Ok(Self {
             stats: object.take_map("anytls_stats")?,
             sessions: Mirror::new(object, "anytls_sessions", MAX_SESSION_ENTRIES as usize)?,
+            nodes: Mirror::new(object, "anytls_nodes", MAX_NODE_ENTRIES)?,
             counters: object.take_map("anytls_datapath")?,
         })
     }
@@ -31,6 +33,10 @@ impl Published {
             .set(0, stats, 0)
             .context("cannot update anytls_stats")?;
         self.sessions.replace(sessions.iter().copied())
+    }
+
+    pub fn write_nodes(&mut self, nodes: &[NodeEntry]) -> Result<()> {
+        self.nodes.replace((0..).zip(nodes.iter().copied()))
     }
 
     pub fn counters(&self) -> Result<Counters> {

@@ -17,6 +17,7 @@ const OBJECT: &str = "anytls-userspace/src/datapath/programs.bpf.o";
 pub use toolchain::rust_src;
 
 #[derive(clap::Args)]
+#[expect(clippy::struct_excessive_bools, reason = "they are flags")]
 pub struct Options {
     /// Build the gateway with optimisations
     #[arg(long)]
