@@ -49,6 +49,10 @@ pub enum Error {
     Stalled,
     #[error("no reply came after the client finished sending")]
     NoReply,
+    #[error("{0}")]
+    Direct(String),
+    #[error("rejected")]
+    Rejected,
 }
 
 impl Error {

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
+use tokio::net::TcpStream;
 
 use super::wire::address::Address;
 use super::wire::uot;
@@ -36,6 +37,19 @@ pub trait Endpoint: AsyncRead + AsyncWrite + Send + Unpin + 'static {
     /// Called when the flow has ended cleanly. An endpoint that is dropped without this call must
     /// look cut to its peer, if it can.
     fn ended_cleanly(&mut self) {}
+
+    /// The socket itself, if reading and writing do nothing more than use it.
+    fn spliced(&self) -> Option<&dyn Spliced> {
+        None
+    }
+}
+
+/// An endpoint whose bytes the kernel can move by itself.
+pub trait Spliced: Sync {
+    fn socket(&self) -> &TcpStream;
+
+    /// Reports bytes that have passed from and to the client.
+    fn moved(&self, up: usize, down: usize);
 }
 
 impl Endpoint for DuplexStream {}

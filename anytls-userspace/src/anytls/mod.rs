@@ -14,9 +14,10 @@ mod testing;
 mod transport;
 pub mod wire;
 
+pub use buffer::with_plain;
 pub use datagrams::{DatagramQueue, DatagramSink};
 pub use error::Error;
 pub use examine::{Step, examine};
-pub use flow::{Destination, Endpoint, Flow, Sharing};
+pub use flow::{Destination, Endpoint, Flow, Sharing, Spliced};
 pub use pool::{Dialer, Failure, NodeReport, Patience, SessionReport};
 pub use transport::{BoxFuture, Connector, Resolver, TlsConnector, system_roots};

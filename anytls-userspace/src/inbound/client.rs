@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::anytls::Endpoint;
+use crate::anytls::{Endpoint, Spliced};
 use crate::socket;
 
 /// Resets the connection when dropped, unless its flow has ended cleanly.
@@ -37,6 +37,18 @@ impl Endpoint for Client {
     fn ended_cleanly(&mut self) {
         self.clean = true;
     }
+
+    fn spliced(&self) -> Option<&dyn Spliced> {
+        Some(self)
+    }
+}
+
+impl Spliced for Client {
+    fn socket(&self) -> &TcpStream {
+        &self.stream
+    }
+
+    fn moved(&self, _up: usize, _down: usize) {}
 }
 
 impl Drop for Client {

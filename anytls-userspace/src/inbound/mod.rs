@@ -2,12 +2,13 @@
 
 mod acceptor;
 mod admission;
+mod choice;
 mod client;
 mod tcp;
 mod udp;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,10 +17,10 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::config::{Config, Network, Target};
+use crate::config::Config;
 use crate::datapath::{Datapath, Listeners};
 use crate::outbound::Outbounds;
-use crate::route::{self, Routing};
+use crate::route::Routing;
 use crate::stats::Counters;
 use acceptor::Acceptor;
 use admission::Admission;
@@ -95,17 +96,10 @@ impl Inbound {
         );
     }
 
-    fn decide(&self, network: Network, source: SocketAddr, destination: SocketAddr) -> Target {
-        let device = self
-            .datapath
-            .as_ref()
-            .and_then(|datapath| datapath.client(source.ip()));
-        let mut flow = route::Flow::new(network, source, destination);
-        flow.mac = device.as_ref().and_then(|device| device.mac);
-        flow.interface = device.as_ref().map(|device| &*device.interface);
-        let name = self.routing.name_of(destination.ip());
-        flow.name = name.as_deref();
-        self.routing.router().decide(&flow).target.clone()
+    /// The addresses of a name that a client gave in place of one.
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        let found = tokio::net::lookup_host((name, 0)).await?;
+        Ok(found.map(|address| address.ip()).collect())
     }
 
     fn udp_timeout(&self) -> Duration {

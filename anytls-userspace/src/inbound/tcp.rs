@@ -9,10 +9,11 @@ use tracing::debug;
 
 use super::Inbound;
 use super::acceptor::{Accepted, Acceptor};
+use super::choice::Request;
 use super::client::Client;
 use crate::anytls::wire::address::Address;
 use crate::anytls::{Error, Failure, Flow};
-use crate::config::{Network, Target};
+use crate::config::Network;
 
 /// Holds a post-quantum ClientHello.
 const FIRST_READ: usize = 4096;
@@ -31,7 +32,8 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
             let _pass = pass;
             match open(stream) {
                 Ok((client, destination, first)) => {
-                    carry(&shared, client, source, destination, first).await;
+                    let destination = Address::Ip(destination);
+                    shared.carry_tcp(client, source, destination, first).await;
                 }
                 Err(error) => debug!("tcp from {source}: {error}"),
             }
@@ -56,33 +58,42 @@ fn open(mut stream: std::net::TcpStream) -> io::Result<(Client, SocketAddr, Vec<
     ))
 }
 
-async fn carry(
-    inbound: &Inbound,
-    client: Client,
-    source: SocketAddr,
-    destination: SocketAddr,
-    first: Vec<u8>,
-) {
-    let mut flow = Flow {
-        first,
-        ..Flow::tcp(client, Address::Ip(destination))
-    };
-    for _ in 0..ATTEMPTS {
-        let Target::Proxy(exit) = inbound.decide(Network::Tcp, source, destination) else {
-            break;
-        };
-        match inbound.outbounds.relay(&exit, flow).await {
-            Ok(()) => return debug!("tcp {source} -> {destination} via {exit}: closed"),
-            // A reload has removed the exit, and is about to bring the rules that do without it.
-            Err(Failure {
-                error: Error::Retired,
-                undelivered: Some(back),
-            }) => flow = back,
-            Err(Failure { error, .. }) => {
-                return debug!("tcp {source} -> {destination} via {exit}: {error}");
-            }
+impl Inbound {
+    /// Decides where a flow goes and carries it there. `first` has been read from `client`.
+    pub(super) async fn carry_tcp(
+        &self,
+        client: Client,
+        source: SocketAddr,
+        destination: Address,
+        first: Vec<u8>,
+    ) {
+        let mut request = Request::new(Network::Tcp, source, &destination);
+        if let Address::Name(name, _) = &destination
+            && self.ask(&request, |router, flow| router.needs_address(&flow))
+        {
+            let found = Box::pin(self.resolve(name.as_str())).await;
+            request.address = found.unwrap_or_default().first().copied();
         }
-        Box::pin(tokio::time::sleep(RELOAD_GAP)).await;
+        let mut flow = Flow {
+            first,
+            ..Flow::tcp(client, destination.clone())
+        };
+        for _ in 0..ATTEMPTS {
+            let choice = self.decide(&request);
+            let exit = choice.target.name();
+            match self.outbounds.relay(exit, flow).await {
+                Ok(()) => return debug!("tcp {source} -> {destination} via {exit}: closed"),
+                // A reload has removed the exit, and is about to bring the rules that do without it.
+                Err(Failure {
+                    error: Error::Retired,
+                    undelivered: Some(back),
+                }) => flow = back,
+                Err(Failure { error, .. }) => {
+                    return debug!("tcp {source} -> {destination} via {exit}: {error}");
+                }
+            }
+            Box::pin(tokio::time::sleep(RELOAD_GAP)).await;
+        }
+        debug!("tcp {source} -> {destination}: its rule has just changed");
     }
-    debug!("tcp {source} -> {destination}: its rule has just changed");
 }

@@ -13,6 +13,12 @@ pub enum Address {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostName(Box<str>);
 
+impl HostName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
 impl Address {
     /// An address literal or a name; `None` if the name is empty or over 255 bytes.
     pub fn new(host: &str, port: u16) -> Option<Self> {

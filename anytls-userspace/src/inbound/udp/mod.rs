@@ -11,6 +11,8 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tracing::warn;
 
 use super::Inbound;
+use super::choice::Request;
+use crate::anytls::wire::address::Address;
 use crate::config::{Network, Target};
 use crate::datapath::{Replier, UdpIngress};
 use association::{Association, Pushed};
@@ -61,7 +63,7 @@ pub struct UdpFlows<R> {
 }
 
 struct Route {
-    exit: Arc<str>,
+    exit: Target,
     association: Arc<Association>,
     used: Instant,
 }
@@ -69,7 +71,7 @@ struct Route {
 #[derive(PartialEq, Eq, Hash)]
 struct Cone {
     client: SocketAddr,
-    exit: Arc<str>,
+    exit: Target,
     /// A stream serves one address family.
     ipv6: bool,
     oversize: bool,
@@ -105,13 +107,13 @@ impl<R: Replies> UdpFlows<R> {
                 pushed => return pushed,
             }
         }
-        let decide = || match self.inbound.decide(Network::Udp, client, to) {
-            Target::Proxy(exit) => Some(exit),
-            _ => None,
-        };
-        let Some(exit) = exit.or_else(decide) else {
+        let exit = exit.unwrap_or_else(|| {
+            let request = Request::new(Network::Udp, client, &Address::Ip(to));
+            self.inbound.decide(&request).target
+        });
+        if exit.rejects() {
             return Pushed::Dropped;
-        };
+        }
 
         let cone = Cone {
             client,
@@ -168,7 +170,7 @@ impl<R: Replies> UdpFlows<R> {
             (association.clone(), cone.exit.clone(), self.replies.clone());
         self.inbound.spawn(async move {
             let _held = (pass, inbound.counters.udp_flows.hold(1));
-            running.run(&inbound, &exit, to, replies).await;
+            running.run(&inbound, exit.name(), to, replies).await;
         });
         self.associations.insert(cone, association.clone());
         Some((association, pushed))

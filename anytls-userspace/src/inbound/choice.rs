@@ -1,0 +1,74 @@
+//! What the rules make of a flow.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use super::Inbound;
+use crate::anytls::wire::address::Address;
+use crate::config::{Network, Target};
+use crate::route::{self, Router};
+
+/// What is known of a new flow.
+pub struct Request {
+    pub network: Network,
+    pub source: SocketAddr,
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    /// Given by the client, or sniffed.
+    pub name: Option<Arc<str>>,
+}
+
+pub struct Choice {
+    pub target: Target,
+    /// An index into the rules of the moment; `None` if the mode decided.
+    pub rule: Option<usize>,
+    /// The name that the rules went by.
+    pub name: Option<Arc<str>>,
+}
+
+impl Request {
+    pub fn new(network: Network, source: SocketAddr, destination: &Address) -> Self {
+        let (address, name, port) = match destination {
+            Address::Ip(address) => (Some(address.ip()), None, address.port()),
+            Address::Name(name, port) => (None, Some(name.as_str().into()), *port),
+        };
+        Self {
+            network,
+            source,
+            address,
+            port,
+            name,
+        }
+    }
+}
+
+impl Inbound {
+    pub(super) fn decide(&self, request: &Request) -> Choice {
+        let name = (request.name.clone()).or_else(|| self.routing.name_of(request.address?));
+        let (target, rule) = self.ask(request, |router, flow| {
+            let name = name.as_deref();
+            let decision = router.decide(&route::Flow { name, ..flow });
+            (decision.target.clone(), decision.rule)
+        });
+        Choice { target, rule, name }
+    }
+
+    pub(super) fn ask<T>(
+        &self,
+        request: &Request,
+        question: impl FnOnce(&Router, route::Flow<'_>) -> T,
+    ) -> T {
+        let datapath = self.datapath.as_ref();
+        let device = datapath.and_then(|datapath| datapath.client(request.source.ip()));
+        let flow = route::Flow {
+            network: request.network,
+            source: request.source,
+            mac: device.as_ref().and_then(|device| device.mac),
+            interface: device.as_ref().map(|device| &*device.interface),
+            address: request.address,
+            port: request.port,
+            name: request.name.as_deref(),
+        };
+        question(&self.routing.router(), flow)
+    }
+}

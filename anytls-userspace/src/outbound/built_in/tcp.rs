@@ -1,0 +1,87 @@
+//! TCP straight to its destination.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::{BuiltIn, failed, splice, unreachable};
+use crate::anytls::wire::address::Address;
+use crate::anytls::{Error, Failure, Flow};
+use crate::config::SocketOptions;
+use crate::socket;
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(15);
+/// The head start that each of a name's addresses has on the next.
+const HEAD_START: Duration = Duration::from_millis(250);
+const MAX_ADDRESSES: usize = 6;
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_mins(5))
+    .with_interval(Duration::from_secs(15));
+
+pub async fn relay(
+    exits: &BuiltIn,
+    options: &SocketOptions,
+    to: &Address,
+    mut flow: Flow,
+) -> Result<(), Failure> {
+    let connected = Box::pin(timeout(CONNECT_LIMIT, connect(exits, options, to))).await;
+    let mut remote = match connected.unwrap_or_else(|late| Err(late.into())) {
+        Ok(remote) => remote,
+        Err(error) => return Err(unreachable(&error, flow)),
+    };
+    if let Err(error) = carry(&mut flow, &mut remote).await {
+        // Neither end may take a broken flow for a whole one.
+        let _ = remote.set_zero_linger();
+        return Err(failed(Error::Direct(error.to_string())));
+    }
+    flow.endpoint.ended_cleanly();
+    Ok(())
+}
+
+async fn carry(flow: &mut Flow, remote: &mut TcpStream) -> io::Result<()> {
+    SockRef::from(&*remote).set_tcp_keepalive(&KEEPALIVE)?;
+    remote.write_all(&std::mem::take(&mut flow.first)).await?;
+    if let Some(client) = flow.endpoint.spliced() {
+        return splice::both_ways(client, remote).await;
+    }
+    copy_bidirectional(&mut flow.endpoint, remote).await?;
+    Ok(())
+}
+
+async fn connect(exits: &BuiltIn, options: &SocketOptions, to: &Address) -> io::Result<TcpStream> {
+    let (name, port) = match to {
+        Address::Ip(address) => return socket::connect(*address, options).await,
+        Address::Name(name, port) => (name.as_str(), *port),
+    };
+    let (v4, v6): (Vec<_>, Vec<_>) = (exits.resolve(name).await?)
+        .into_iter()
+        .partition(std::net::IpAddr::is_ipv4);
+    let in_turn =
+        (0..MAX_ADDRESSES).flat_map(|index| v4.get(index).into_iter().chain(v6.get(index)));
+    let mut waiting: Vec<_> = in_turn.take(MAX_ADDRESSES).copied().collect();
+    waiting.reverse();
+
+    let mut attempts = JoinSet::new();
+    let mut last_error = io::Error::other("the name has no address");
+    loop {
+        if let Some(ip) = waiting.pop() {
+            let options = options.clone();
+            attempts
+                .spawn(async move { socket::connect(SocketAddr::new(ip, port), &options).await });
+        }
+        tokio::select! {
+            ended = attempts.join_next() => match ended.transpose()? {
+                Some(Ok(remote)) => return Ok(remote),
+                Some(Err(error)) => last_error = error,
+                None => return Err(last_error),
+            },
+            () = sleep(HEAD_START), if !waiting.is_empty() => {}
+        }
+    }
+}
