@@ -80,6 +80,8 @@ impl Error {
             Self::Client(_) => "client",
             Self::Stalled => "stalled",
             Self::NoReply => "no_reply",
+            Self::Direct(_) => "direct",
+            Self::Rejected => "rejected",
         }
     }
 }

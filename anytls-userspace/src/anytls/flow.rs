@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 
 use super::wire::address::Address;
 use super::wire::uot;
+use crate::stats::Total;
 
 /// The local end of a flow. The session's task reads and writes it directly, so relayed bytes
 /// cross no queue between tasks.
@@ -39,17 +40,17 @@ pub trait Endpoint: AsyncRead + AsyncWrite + Send + Unpin + 'static {
     fn ended_cleanly(&mut self) {}
 
     /// The socket itself, if reading and writing do nothing more than use it.
-    fn spliced(&self) -> Option<&dyn Spliced> {
+    fn spliced(&self) -> Option<Spliced<'_>> {
         None
     }
 }
 
 /// An endpoint whose bytes the kernel can move by itself.
-pub trait Spliced: Sync {
-    fn socket(&self) -> &TcpStream;
-
-    /// Reports bytes that have passed from and to the client.
-    fn moved(&self, up: usize, down: usize);
+#[derive(Clone, Copy)]
+pub struct Spliced<'a> {
+    pub socket: &'a TcpStream,
+    /// Where bytes from and to the client are counted.
+    pub totals: Option<[&'a Total; 2]>,
 }
 
 impl Endpoint for DuplexStream {}

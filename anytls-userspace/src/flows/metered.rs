@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
 use super::Record;
-use crate::anytls::Endpoint;
+use crate::anytls::{Endpoint, Spliced};
 use crate::stats::Counters;
 
 pub struct Metered<E> {
@@ -85,6 +85,13 @@ impl<E: Endpoint> Endpoint for Metered<E> {
 
     fn ended_cleanly(&mut self) {
         self.inner.ended_cleanly();
+    }
+
+    fn spliced(&self) -> Option<Spliced<'_>> {
+        Some(Spliced {
+            totals: Some([&self.record.bytes_up, &self.record.bytes_down]),
+            ..self.inner.spliced()?
+        })
     }
 }
 

@@ -138,6 +138,10 @@ impl Record {
 }
 
 impl Listed {
+    pub fn description(&self) -> &Description {
+        &self.record.description
+    }
+
     /// Wraps the flow's local end, from which `already_read` bytes were taken before.
     pub fn meter<E>(&self, endpoint: E, already_read: usize) -> Metered<E> {
         let counters = self.flows.counters.clone();

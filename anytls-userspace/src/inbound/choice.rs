@@ -6,10 +6,12 @@ use std::sync::Arc;
 use super::Inbound;
 use crate::anytls::wire::address::Address;
 use crate::config::{Network, Target};
+use crate::flows::{Description, Door, Listed, Matched};
 use crate::route::{self, Router};
 
 /// What is known of a new flow.
 pub struct Request {
+    pub door: Door,
     pub network: Network,
     pub source: SocketAddr,
     pub address: Option<IpAddr>,
@@ -20,19 +22,20 @@ pub struct Request {
 
 pub struct Choice {
     pub target: Target,
-    /// An index into the rules of the moment; `None` if the mode decided.
-    pub rule: Option<usize>,
+    /// `None` if the mode decided.
+    pub rule: Option<Matched>,
     /// The name that the rules went by.
     pub name: Option<Arc<str>>,
 }
 
 impl Request {
-    pub fn new(network: Network, source: SocketAddr, destination: &Address) -> Self {
+    pub fn new(door: Door, network: Network, source: SocketAddr, destination: &Address) -> Self {
         let (address, name, port) = match destination {
             Address::Ip(address) => (Some(address.ip()), None, address.port()),
             Address::Name(name, port) => (None, Some(name.as_str().into()), *port),
         };
         Self {
+            door,
             network,
             source,
             address,
@@ -48,9 +51,27 @@ impl Inbound {
         let (target, rule) = self.ask(request, |router, flow| {
             let name = name.as_deref();
             let decision = router.decide(&route::Flow { name, ..flow });
-            (decision.target.clone(), decision.rule)
+            let rule = decision.rule.map(|index| (&router.rules()[index]).into());
+            (decision.target.clone(), rule)
         });
         Choice { target, rule, name }
+    }
+
+    /// Enters a flow in the list of open ones.
+    pub(super) fn list(&self, request: &Request, choice: Choice) -> Listed {
+        self.flows.open(Description {
+            door: request.door,
+            network: request.network,
+            source: request.source,
+            address: request.address,
+            port: request.port,
+            name: choice.name,
+            rule: choice.rule,
+            exit: match choice.target {
+                Target::Proxy(exit) => exit,
+                built_in => built_in.name().into(),
+            },
+        })
     }
 
     pub(super) fn ask<T>(

@@ -38,17 +38,12 @@ impl Endpoint for Client {
         self.clean = true;
     }
 
-    fn spliced(&self) -> Option<&dyn Spliced> {
-        Some(self)
+    fn spliced(&self) -> Option<Spliced<'_>> {
+        Some(Spliced {
+            socket: &self.stream,
+            totals: None,
+        })
     }
-}
-
-impl Spliced for Client {
-    fn socket(&self) -> &TcpStream {
-        &self.stream
-    }
-
-    fn moved(&self, _up: usize, _down: usize) {}
 }
 
 impl Drop for Client {

@@ -19,6 +19,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::config::Config;
 use crate::datapath::{Datapath, Listeners};
+use crate::flows::Flows;
 use crate::outbound::Outbounds;
 use crate::route::Routing;
 use crate::stats::Counters;
@@ -31,6 +32,7 @@ const MAX_UDP_FLOWS: usize = 8192;
 const RESERVED_DESCRIPTORS: usize = 2048;
 
 pub struct Inbound {
+    pub flows: Arc<Flows>,
     counters: Arc<Counters>,
     datapath: Option<Arc<Datapath>>,
     outbounds: Arc<Outbounds>,
@@ -51,6 +53,7 @@ impl Inbound {
         counters: Arc<Counters>,
     ) -> Self {
         Self {
+            flows: Arc::new(Flows::new(counters.clone())),
             counters,
             datapath,
             outbounds,

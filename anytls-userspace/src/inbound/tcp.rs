@@ -14,11 +14,11 @@ use super::client::Client;
 use crate::anytls::wire::address::Address;
 use crate::anytls::{Error, Failure, Flow};
 use crate::config::Network;
+use crate::flows::Door;
 
 /// Holds a post-quantum ClientHello.
 const FIRST_READ: usize = 4096;
-const ATTEMPTS: usize = 3;
-const RELOAD_GAP: Duration = Duration::from_millis(20);
+const RELOAD_GAP: Duration = Duration::from_millis(50);
 
 pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
     loop {
@@ -33,7 +33,9 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
             match open(stream) {
                 Ok((client, destination, first)) => {
                     let destination = Address::Ip(destination);
-                    shared.carry_tcp(client, source, destination, first).await;
+                    shared
+                        .carry_tcp(Door::Lan, client, source, destination, first)
+                        .await;
                 }
                 Err(error) => debug!("tcp from {source}: {error}"),
             }
@@ -62,38 +64,53 @@ impl Inbound {
     /// Decides where a flow goes and carries it there. `first` has been read from `client`.
     pub(super) async fn carry_tcp(
         &self,
+        door: Door,
         client: Client,
         source: SocketAddr,
         destination: Address,
         first: Vec<u8>,
     ) {
-        let mut request = Request::new(Network::Tcp, source, &destination);
+        let mut request = Request::new(door, Network::Tcp, source, &destination);
         if let Address::Name(name, _) = &destination
             && self.ask(&request, |router, flow| router.needs_address(&flow))
         {
             let found = Box::pin(self.resolve(name.as_str())).await;
             request.address = found.unwrap_or_default().first().copied();
         }
-        let mut flow = Flow {
+        let listed = self.list(&request, self.decide(&request));
+        let client = listed.meter(client, first.len());
+        let flow = Flow {
             first,
             ..Flow::tcp(client, destination.clone())
         };
-        for _ in 0..ATTEMPTS {
-            let choice = self.decide(&request);
-            let exit = choice.target.name();
-            match self.outbounds.relay(exit, flow).await {
-                Ok(()) => return debug!("tcp {source} -> {destination} via {exit}: closed"),
-                // A reload has removed the exit, and is about to bring the rules that do without it.
-                Err(Failure {
-                    error: Error::Retired,
-                    undelivered: Some(back),
-                }) => flow = back,
-                Err(Failure { error, .. }) => {
-                    return debug!("tcp {source} -> {destination} via {exit}: {error}");
-                }
+        let exit = &listed.description().exit;
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.outbounds.relay(exit, flow) => outcome,
+            () = listed.closed() => return,
+        };
+        let outcome = match outcome {
+            Err(Failure {
+                error: Error::Retired,
+                undelivered: Some(flow),
+            }) => tokio::select! {
+                outcome = Box::pin(self.reroute(&request, flow)) => outcome,
+                () = listed.closed() => return,
+            },
+            outcome => outcome,
+        };
+        match outcome {
+            Ok(()) => debug!("tcp {source} -> {destination} via {exit}: closed"),
+            Err(Failure { error, .. }) => {
+                debug!("tcp {source} -> {destination} via {exit}: {error}")
             }
-            Box::pin(tokio::time::sleep(RELOAD_GAP)).await;
         }
-        debug!("tcp {source} -> {destination}: its rule has just changed");
+    }
+
+    /// For a flow whose exit a reload has removed, just before bringing rules that do without it.
+    async fn reroute(&self, request: &Request, flow: Flow) -> Result<(), Failure> {
+        tokio::time::sleep(RELOAD_GAP).await;
+        let target = self.decide(request).target;
+        self.outbounds.relay(target.name(), flow).await
     }
 }

@@ -15,6 +15,7 @@ use tracing::debug;
 use super::Replies;
 use crate::anytls::wire::uot;
 use crate::anytls::{DatagramQueue, DatagramSink, Destination, Endpoint, Flow, Sharing};
+use crate::flows::Listed;
 use crate::inbound::Inbound;
 use crate::stats::Counters;
 
@@ -86,7 +87,7 @@ impl Association {
     pub async fn run(
         self: Arc<Self>,
         inbound: &Inbound,
-        exit: &str,
+        listed: &Listed,
         first: SocketAddr,
         replies: impl Replies,
     ) {
@@ -95,7 +96,8 @@ impl Association {
             counters: &inbound.counters,
         };
         tokio::select! {
-            () = self.carry(inbound, exit, first, replies) => {}
+            () = self.carry(inbound, listed, first, replies) => {}
+            () = listed.closed() => {}
             () = self.expire(inbound.udp_timeout()) => {}
         }
     }
@@ -103,26 +105,26 @@ impl Association {
     async fn carry(
         self: &Arc<Self>,
         inbound: &Inbound,
-        exit: &str,
+        listed: &Listed,
         first: SocketAddr,
         replies: impl Replies,
     ) {
-        let counters = &inbound.counters;
+        let (counters, exit) = (&inbound.counters, &listed.description().exit);
         loop {
             let sharing = if self.state.lock().only_lookups {
                 Sharing::Small
             } else {
                 Sharing::Alone
             };
-            let endpoint = Box::new(StreamEnd {
+            let endpoint = StreamEnd {
                 association: self.clone(),
                 sink: DatagramSink::new(&counters.buffered_bytes),
                 replies: replies.clone(),
                 counters: counters.clone(),
                 shut: false,
-            });
+            };
             let flow = Flow {
-                endpoint,
+                endpoint: Box::new(listed.meter(endpoint, 0)),
                 destination: Destination::Udp(first),
                 sharing,
                 first: Vec::new(),

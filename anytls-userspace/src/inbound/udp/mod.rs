@@ -11,10 +11,11 @@ use tokio::time::{Instant, MissedTickBehavior};
 use tracing::warn;
 
 use super::Inbound;
-use super::choice::Request;
+use super::choice::{Choice, Request};
 use crate::anytls::wire::address::Address;
 use crate::config::{Network, Target};
 use crate::datapath::{Replier, UdpIngress};
+use crate::flows::Door;
 use association::{Association, Pushed};
 
 /// Public servers end a stream that brings a larger datagram, so those travel apart.
@@ -36,7 +37,7 @@ impl Replies for Replier {
 }
 
 pub async fn serve(inbound: Arc<Inbound>, mut ingress: UdpIngress, replier: Replier) {
-    let mut flows = UdpFlows::new(inbound, replier);
+    let mut flows = UdpFlows::new(inbound, Door::Lan, replier);
     let mut sweeps = tokio::time::interval(SWEEP);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -56,6 +57,7 @@ pub async fn serve(inbound: Arc<Inbound>, mut ingress: UdpIngress, replier: Repl
 
 pub struct UdpFlows<R> {
     inbound: Arc<Inbound>,
+    door: Door,
     replies: R,
     /// Keeps each pair on its exit whatever reloads do, and spares most datagrams the rules.
     routes: HashMap<(SocketAddr, SocketAddr), Route>,
@@ -78,9 +80,10 @@ struct Cone {
 }
 
 impl<R: Replies> UdpFlows<R> {
-    pub fn new(inbound: Arc<Inbound>, replies: R) -> Self {
+    pub fn new(inbound: Arc<Inbound>, door: Door, replies: R) -> Self {
         Self {
             inbound,
+            door,
             replies,
             routes: HashMap::new(),
             associations: HashMap::new(),
@@ -107,10 +110,10 @@ impl<R: Replies> UdpFlows<R> {
                 pushed => return pushed,
             }
         }
-        let exit = exit.unwrap_or_else(|| {
-            let request = Request::new(Network::Udp, client, &Address::Ip(to));
-            self.inbound.decide(&request).target
-        });
+        let request = Request::new(self.door, Network::Udp, client, &Address::Ip(to));
+        let mut choice = self.inbound.decide(&request);
+        choice.target = exit.unwrap_or(choice.target);
+        let exit = choice.target.clone();
         if exit.rejects() {
             return Pushed::Dropped;
         }
@@ -126,7 +129,9 @@ impl<R: Replies> UdpFlows<R> {
             .get(&cone)
             .map(|open| (open.clone(), open.push(now, to, data)));
         let joined = joined.filter(|(_, pushed)| *pushed != Pushed::Ended);
-        let Some((association, pushed)) = joined.or_else(|| self.start(now, cone, to, data)) else {
+        let Some((association, pushed)) =
+            joined.or_else(|| self.start(now, cone, &request, choice, to, data))
+        else {
             return Pushed::Dropped;
         };
         if !oversize && (self.routes.len() < MAX_ROUTES || self.routes.contains_key(&(client, to)))
@@ -147,6 +152,8 @@ impl<R: Replies> UdpFlows<R> {
         &mut self,
         now: Instant,
         cone: Cone,
+        request: &Request,
+        choice: Choice,
         to: SocketAddr,
         data: &[u8],
     ) -> Option<(Arc<Association>, Pushed)> {
@@ -166,11 +173,11 @@ impl<R: Replies> UdpFlows<R> {
         let association = Arc::new(Association::new(cone.client, now, &inbound.counters));
         // Queued before its task exists, the first datagram cannot be missed.
         let pushed = association.push(now, to, data);
-        let (running, exit, replies) =
-            (association.clone(), cone.exit.clone(), self.replies.clone());
+        let (running, replies) = (association.clone(), self.replies.clone());
+        let listed = inbound.list(request, choice);
         self.inbound.spawn(async move {
             let _held = (pass, inbound.counters.udp_flows.hold(1));
-            running.run(&inbound, exit.name(), to, replies).await;
+            running.run(&inbound, &listed, to, replies).await;
         });
         self.associations.insert(cone, association.clone());
         Some((association, pushed))

@@ -27,15 +27,17 @@ const FLAGS: SpliceFFlags = SpliceFFlags::SPLICE_F_NONBLOCK;
 static SPARE_PIPES: Mutex<Vec<(OwnedFd, OwnedFd)>> = Mutex::new(Vec::new());
 
 /// Runs until both ends have finished.
-pub async fn both_ways(client: &dyn Spliced, remote: &TcpStream) -> io::Result<()> {
+pub async fn both_ways(client: Spliced<'_>, remote: &TcpStream) -> io::Result<()> {
     let active = AtomicBool::new(false);
-    let moved = |up, down| {
+    let moved = |direction: usize, count| {
         active.store(true, Relaxed);
-        client.moved(up, down);
+        if let Some(totals) = client.totals {
+            totals[direction].add(count);
+        }
     };
-    let (moved_up, moved_down) = (|count| moved(count, 0), |count| moved(0, count));
-    let mut up = pin!(one_way(client.socket(), remote, &moved_up));
-    let mut down = pin!(one_way(remote, client.socket(), &moved_down));
+    let (moved_up, moved_down) = (|count| moved(0, count), |count| moved(1, count));
+    let mut up = pin!(one_way(client.socket, remote, &moved_up));
+    let mut down = pin!(one_way(remote, client.socket, &moved_down));
     let mut rest = tokio::select! {
         ended = &mut up => ended.map(|()| down)?,
         ended = &mut down => ended.map(|()| up)?,
