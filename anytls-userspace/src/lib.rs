@@ -6,6 +6,7 @@ mod config;
 mod control;
 mod daemon;
 mod datapath;
+mod file;
 mod flows;
 mod inbound;
 mod logging;
