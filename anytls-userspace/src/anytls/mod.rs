@@ -20,4 +20,4 @@ pub use error::Error;
 pub use examine::{Step, examine};
 pub use flow::{Destination, Endpoint, Flow, Sharing, Spliced};
 pub use pool::{Dialer, Failure, NodeReport, Patience, SessionReport};
-pub use transport::{BoxFuture, Connector, Resolver, TlsConnector, system_roots};
+pub use transport::{BoxFuture, Connector, Resolver, TlsConnector, client_config, system_roots};

@@ -7,6 +7,7 @@ use super::Inbound;
 use crate::anytls::wire::address::Address;
 use crate::config::{Network, Target};
 use crate::flows::{Description, Door, Listed, Matched};
+use crate::outbound::Affinity;
 use crate::route::{self, Router};
 
 /// What is known of a new flow.
@@ -29,6 +30,13 @@ pub struct Choice {
 }
 
 impl Request {
+    pub fn affinity(&self) -> Affinity<'_> {
+        Affinity {
+            source: Some(self.source.ip()),
+            name: self.name.as_deref(),
+        }
+    }
+
     pub fn new(door: Door, network: Network, source: SocketAddr, destination: &Address) -> Self {
         let (address, name, port) = match destination {
             Address::Ip(address) => (Some(address.ip()), None, address.port()),

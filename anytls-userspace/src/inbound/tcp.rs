@@ -86,7 +86,7 @@ impl Inbound {
         let exit = &listed.description().exit;
         let outcome = tokio::select! {
             biased;
-            outcome = self.outbounds.relay(exit, flow) => outcome,
+            outcome = self.outbounds.relay(exit, flow, request.affinity()) => outcome,
             () = listed.closed() => return,
         };
         let outcome = match outcome {
@@ -111,6 +111,8 @@ impl Inbound {
     async fn reroute(&self, request: &Request, flow: Flow) -> Result<(), Failure> {
         tokio::time::sleep(RELOAD_GAP).await;
         let target = self.decide(request).target;
-        self.outbounds.relay(target.name(), flow).await
+        self.outbounds
+            .relay(target.name(), flow, request.affinity())
+            .await
     }
 }

@@ -2,15 +2,27 @@
 
 mod built_in;
 mod dialers;
+pub mod http;
+mod overview;
 mod resolver;
+mod steer;
+mod stream;
 
-use std::net::SocketAddr;
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+
+use tokio::sync::watch;
 
 use built_in::BuiltIn;
 use dialers::Dialers;
+pub use overview::{
+    Check, GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, Quota, Skipped,
+};
 use resolver::NodeAddresses;
 pub use resolver::SystemResolver;
+pub use steer::{Probe, Refusal, TestResult};
+pub use stream::Stream;
 
 use crate::anytls::{Dialer, Error, Failure, Flow, Patience, Resolver, TlsConnector};
 use crate::config::{Config, Target};
@@ -20,18 +32,30 @@ pub struct Outbounds {
     built_in: BuiltIn,
     dialers: Dialers,
     addresses: Arc<NodeAddresses>,
+    resolver: Arc<dyn Resolver>,
+    shortcuts: watch::Sender<HashMap<Arc<str>, Target>>,
+}
+
+/// What keeps related flows on one member of a `load-balance` group, besides their destination.
+#[derive(Clone, Copy, Default)]
+pub struct Affinity<'a> {
+    pub source: Option<IpAddr>,
+    /// The destination's name, where the flow itself has only an address.
+    pub name: Option<&'a str>,
 }
 
 impl Outbounds {
     pub fn new(counters: Arc<Counters>, resolver: Arc<dyn Resolver>) -> Self {
-        let addresses = Arc::new(NodeAddresses::new(resolver));
-        let (resolver, budget) = (addresses.clone(), counters.buffered_bytes.clone());
+        let addresses = Arc::new(NodeAddresses::new(resolver.clone()));
+        let (remembering, budget) = (addresses.clone(), counters.buffered_bytes.clone());
         let connect =
-            move |node| Arc::new(TlsConnector::new(node, resolver.clone(), budget.clone())) as _;
+            move |node| Arc::new(TlsConnector::new(node, remembering.clone(), budget.clone())) as _;
         Self {
             built_in: BuiltIn::new(counters.clone()),
             dialers: Dialers::new(Box::new(connect), counters),
             addresses,
+            resolver,
+            shortcuts: watch::Sender::default(),
         }
     }
 
@@ -40,8 +64,22 @@ impl Outbounds {
         self.dialers.replace(&config.nodes);
     }
 
+    /// The built-in target that a group stands for right now; otherwise `target` itself.
+    pub fn resolve(&self, target: Target) -> Target {
+        self.shortcuts
+            .borrow()
+            .get(target.name())
+            .cloned()
+            .unwrap_or(target)
+    }
+
+    /// The groups whose selection leads to a built-in target, so that the kernel can serve them.
+    pub fn shortcuts(&self) -> watch::Receiver<HashMap<Arc<str>, Target>> {
+        self.shortcuts.subscribe()
+    }
+
     /// Carries a flow through the exit called `name`, until it ends.
-    pub async fn relay(&self, name: &str, mut flow: Flow) -> Result<(), Failure> {
+    pub async fn relay(&self, name: &str, mut flow: Flow, _: Affinity<'_>) -> Result<(), Failure> {
         if let Some(target) = Target::built_in(name) {
             return self.built_in.relay(&target, flow).await;
         }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::anytls::{BoxFuture, Resolver};
-use crate::config::Node;
+use crate::config::{Node, SocketOptions};
 
 /// Long enough for a burst of dials to share one lookup, short enough to follow a move.
 const FRESH_FOR: Duration = Duration::from_secs(10);
@@ -21,9 +21,13 @@ const REFRESH_LIMIT: Duration = Duration::from_secs(1);
 pub struct SystemResolver;
 
 impl Resolver for SystemResolver {
-    fn resolve<'a>(&'a self, node: &'a Node) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
-        Box::pin(async {
-            let found = tokio::net::lookup_host((node.server.as_str(), node.port)).await?;
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        _: &'a SocketOptions,
+    ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
+        Box::pin(async move {
+            let found = tokio::net::lookup_host((host, 0)).await?;
             Ok(found.map(|address| address.ip()).collect())
         })
     }
@@ -75,22 +79,26 @@ impl NodeAddresses {
 }
 
 impl Resolver for NodeAddresses {
-    fn resolve<'a>(&'a self, node: &'a Node) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
-        Box::pin(async {
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        socket: &'a SocketOptions,
+    ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
+        Box::pin(async move {
             let name = self
                 .names
                 .lock()
-                .entry(node.server.clone())
+                .entry(host.to_owned())
                 .or_default()
                 .clone();
             let mut last_lookup = name.lookup.lock().await;
             let answer = match *last_lookup {
                 Some(at) if at.elapsed() < FRESH_FOR => return Ok(name.addresses.lock().clone()),
-                Some(_) => timeout(REFRESH_LIMIT, self.resolver.resolve(node))
+                Some(_) => timeout(REFRESH_LIMIT, self.resolver.resolve(host, socket))
                     .await
                     .ok()
                     .and_then(Result::ok),
-                None => Some(self.resolver.resolve(node).await?),
+                None => Some(self.resolver.resolve(host, socket).await?),
             };
             let mut addresses = name.addresses.lock();
             if let Some(answer) = answer.filter(|answer| !answer.is_empty()) {

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::tls::TlsTransport;
 use super::{BoxFuture, Connector, Path, SocketId, Transport, trust};
 use crate::anytls::Error;
-use crate::config::{IpVersion, Node};
+use crate::config::{IpVersion, Node, SocketOptions};
 use crate::socket;
 use crate::stats::Gauge;
 
@@ -27,9 +27,13 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
 
-/// Finds the addresses of a node's `server`, which is a name, without using any tunnel.
+/// Finds the addresses of a host, such as a node's `server`, without using any tunnel.
 pub trait Resolver: Send + Sync + 'static {
-    fn resolve<'a>(&'a self, node: &'a Node) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        socket: &'a SocketOptions,
+    ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
 }
 
 pub struct TlsConnector {
@@ -54,11 +58,14 @@ impl TlsConnector {
     pub(in crate::anytls) async fn resolve(&self) -> Result<Vec<SocketAddr>, Error> {
         let found = match self.node.server.parse() {
             Ok(ip) => vec![ip],
-            Err(_) => timeout(RESOLVE_TIMEOUT, self.resolver.resolve(&self.node))
-                .await
-                .map_err(|_| Error::Resolve("timed out".into()))?
-                .map(|found| in_order(&found, self.node.ip_version))
-                .map_err(|error| Error::Resolve(error.to_string()))?,
+            Err(_) => timeout(
+                RESOLVE_TIMEOUT,
+                self.resolver.resolve(&self.node.server, &self.node.socket),
+            )
+            .await
+            .map_err(|_| Error::Resolve("timed out".into()))?
+            .map(|found| in_order(&found, self.node.ip_version))
+            .map_err(|error| Error::Resolve(error.to_string()))?,
         };
         if found.is_empty() {
             return Err(Error::Resolve(

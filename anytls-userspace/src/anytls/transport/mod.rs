@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 pub use connect::{Resolver, TlsConnector};
-pub use trust::system_roots;
+pub use trust::{client_config, system_roots};
 
 use super::Error;
 

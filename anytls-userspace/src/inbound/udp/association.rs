@@ -17,6 +17,7 @@ use crate::anytls::wire::uot;
 use crate::anytls::{DatagramQueue, DatagramSink, Destination, Endpoint, Flow, Sharing};
 use crate::flows::Listed;
 use crate::inbound::Inbound;
+use crate::outbound::Affinity;
 use crate::stats::Counters;
 
 /// How long a flow of DNS or NTP alone may be silent; most are one question from a new port.
@@ -129,7 +130,11 @@ impl Association {
                 sharing,
                 first: Vec::new(),
             };
-            if let Err(failure) = inbound.outbounds.relay(exit, flow).await {
+            if let Err(failure) = inbound
+                .outbounds
+                .relay(exit, flow, Affinity::default())
+                .await
+            {
                 debug!(
                     "udp {} -> {first} via {exit}: {}",
                     self.client, failure.error

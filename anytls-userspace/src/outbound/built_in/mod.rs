@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 use tokio::io::{copy, sink};
 use tokio::time::timeout;
 
+pub use tcp::race;
+
 use crate::anytls::{BoxFuture, Destination, Error, Failure, Flow};
 use crate::config::{SocketOptions, Target};
 use crate::stats::Counters;
@@ -43,6 +45,10 @@ impl BuiltIn {
 
     pub fn apply(&self, options: &SocketOptions) {
         *self.options.lock() = Arc::new(options.clone());
+    }
+
+    pub fn options(&self) -> Arc<SocketOptions> {
+        self.options.lock().clone()
     }
 
     /// Replaces the system's resolver.

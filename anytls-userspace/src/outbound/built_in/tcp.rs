@@ -59,9 +59,16 @@ async fn connect(exits: &BuiltIn, options: &SocketOptions, to: &Address) -> io::
         Address::Ip(address) => return socket::connect(*address, options).await,
         Address::Name(name, port) => (name.as_str(), *port),
     };
-    let (v4, v6): (Vec<_>, Vec<_>) = (exits.resolve(name).await?)
-        .into_iter()
-        .partition(std::net::IpAddr::is_ipv4);
+    race(exits.resolve(name).await?, port, options).await
+}
+
+/// The first connection to any of a name's addresses.
+pub async fn race(
+    found: Vec<std::net::IpAddr>,
+    port: u16,
+    options: &SocketOptions,
+) -> io::Result<TcpStream> {
+    let (v4, v6): (Vec<_>, Vec<_>) = found.into_iter().partition(std::net::IpAddr::is_ipv4);
     let in_turn =
         (0..MAX_ADDRESSES).flat_map(|index| v4.get(index).into_iter().chain(v6.get(index)));
     let mut waiting: Vec<_> = in_turn.take(MAX_ADDRESSES).copied().collect();

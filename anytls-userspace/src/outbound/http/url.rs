@@ -1,0 +1,107 @@
+//! `http://` and `https://` URLs.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hyper::header::{AUTHORIZATION, HOST};
+use hyper::http::request::Builder;
+use hyper::{Request, Uri};
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+
+use super::Error;
+use crate::anytls::wire::address::Address;
+
+/// What people leave unescaped in the URLs that they paste, besides other alphabets.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+
+/// It cannot be printed, since a subscription's URL is its password.
+#[derive(Clone)]
+pub struct Url {
+    pub secure: bool,
+    /// Without brackets.
+    pub host: String,
+    pub address: Address,
+    /// The host and port as the URL spells them.
+    authority: String,
+    user: Option<String>,
+    path_and_query: String,
+}
+
+impl Url {
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        Self::split(text).ok_or(Error::Url)
+    }
+
+    fn split(text: &str) -> Option<Self> {
+        let text = text.trim().split('#').next()?;
+        let uri: Uri = utf8_percent_encode(text, ESCAPED)
+            .to_string()
+            .parse()
+            .ok()?;
+        let (secure, default_port) = match uri.scheme_str()? {
+            "https" => (true, 443),
+            "http" => (false, 80),
+            _ => return None,
+        };
+        let authority = uri.authority()?.as_str();
+        let (user, authority) = match authority.rsplit_once('@') {
+            Some((user, rest)) => (Some(user.to_owned()), rest),
+            None => (None, authority),
+        };
+        let port = match authority.strip_prefix(uri.host()?)? {
+            "" | ":" => default_port,
+            port => port.strip_prefix(':')?.parse().ok()?,
+        };
+        let host = uri.host()?.trim_matches(['[', ']']).to_ascii_lowercase();
+        let query = uri.query().map(|query| format!("?{query}"));
+        Some(Self {
+            secure,
+            address: Address::new(&host, port)?,
+            host,
+            authority: authority.into(),
+            user,
+            path_and_query: format!("{}{}", uri.path(), query.unwrap_or_default()),
+        })
+    }
+
+    /// Where a `Location` header leads from here.
+    pub(super) fn join(&self, location: &str) -> Result<Self, Error> {
+        let scheme = if self.secure { "https" } else { "http" };
+        let origin = format!("{scheme}://{}", self.authority);
+        let path = self.path_and_query.split('?').next().unwrap_or_default();
+        let first = location
+            .find([':', '/', '?'])
+            .map(|at| (at, &location[at..=at]));
+        let mut next = Self::parse(&match first {
+            Some((_, ":")) => location.to_owned(),
+            _ if location.starts_with("//") => format!("{scheme}:{location}"),
+            Some((0, "/")) => format!("{origin}{location}"),
+            Some((0, "?")) => format!("{origin}{path}{location}"),
+            _ => {
+                let folder = path.rsplit_once('/').map_or("", |(folder, _)| folder);
+                format!("{origin}{folder}/{location}")
+            }
+        })?;
+        if next.user.is_none() && next.is_same_origin(self) {
+            next.user.clone_from(&self.user);
+        }
+        Ok(next)
+    }
+
+    pub(super) fn is_same_origin(&self, other: &Self) -> bool {
+        self.secure == other.secure && self.address == other.address
+    }
+
+    /// A GET request for this URL, with its `Host` and any credentials that the URL holds.
+    pub fn request(&self) -> Builder {
+        let request = Request::get(&self.path_and_query).header(HOST, &self.authority);
+        let Some(user) = &self.user else {
+            return request;
+        };
+        let mut credentials: Vec<u8> = percent_decode_str(user).collect();
+        if !user.contains(':') {
+            credentials.push(b':');
+        }
+        let credentials = BASE64_STANDARD.encode(credentials);
+        request.header(AUTHORIZATION, format!("Basic {credentials}"))
+    }
+}

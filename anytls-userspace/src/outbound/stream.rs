@@ -1,0 +1,173 @@
+//! Byte streams for the daemon's own use, through any target that a rule could name.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_util::either::Either;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::built_in::race;
+use super::{Affinity, Outbounds};
+use crate::anytls::wire::address::Address;
+use crate::anytls::{Endpoint, Error, Failure, Flow};
+use crate::config::Target;
+use crate::socket;
+
+const PIPE_BYTES: usize = 32 * 1024;
+const CONNECT_LIMIT: Duration = Duration::from_secs(15);
+
+pub type Stream = Either<TcpStream, Tunnel>;
+
+/// A stream through a node. It opens in the background, so a failure shows on the first read.
+pub struct Tunnel {
+    pipe: DuplexStream,
+    clean: Arc<AtomicBool>,
+    relay: Option<AbortOnDropHandle<Result<(), Error>>>,
+}
+
+impl Outbounds {
+    pub async fn connect(self: &Arc<Self>, via: &Target, to: Address) -> io::Result<Stream> {
+        match self.resolve(via.clone()) {
+            Target::Proxy(exit) => {
+                let outbounds = self.clone();
+                Ok(Either::Right(Tunnel::open(to, |flow| async move {
+                    outbounds.relay(&exit, flow, Affinity::default()).await
+                })))
+            }
+            Target::Direct => Ok(Either::Left(
+                timeout(CONNECT_LIMIT, self.connect_direct(&to)).await??,
+            )),
+            Target::Reject | Target::RejectDrop => Err(io::Error::other(Error::Rejected)),
+        }
+    }
+
+    /// Looks names up as for nodes, which works while there is no node yet.
+    async fn connect_direct(&self, to: &Address) -> io::Result<TcpStream> {
+        let options = self.built_in.options();
+        match to {
+            Address::Ip(address) => socket::connect(*address, &options).await,
+            Address::Name(name, port) => {
+                let found = self.resolver.resolve(name.as_str(), &options).await?;
+                race(found, *port, &options).await
+            }
+        }
+    }
+}
+
+impl Tunnel {
+    /// `carry` relays the flow whose other end this is, until the tunnel is dropped.
+    pub(super) fn open<F>(to: Address, carry: impl FnOnce(Flow) -> F) -> Self
+    where
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let (near, far) = tokio::io::duplex(PIPE_BYTES);
+        let clean = Arc::<AtomicBool>::default();
+        let far = FarEnd {
+            pipe: far,
+            clean: clean.clone(),
+        };
+        let carried = carry(Flow::tcp(far, to));
+        let relay = tokio::spawn(async { carried.await.map_err(|failure| failure.error) });
+        Self {
+            pipe: near,
+            clean,
+            relay: Some(AbortOnDropHandle::new(relay)),
+        }
+    }
+
+    /// Why the pipe has closed, if the flow did not end cleanly.
+    fn poll_cause(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.clean.load(Ordering::Acquire) {
+            return Poll::Ready(Ok(()));
+        }
+        let Some(relay) = &mut self.relay else {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()));
+        };
+        let outcome = ready!(Pin::new(relay).poll(cx));
+        self.relay = None;
+        Poll::Ready(outcome?.map_err(io::Error::other))
+    }
+}
+
+impl AsyncRead for Tunnel {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let room = into.remaining();
+        ready!(Pin::new(&mut self.pipe).poll_read(cx, into))?;
+        if room > 0 && into.remaining() == room {
+            return self.poll_cause(cx);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Tunnel {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let written = ready!(Pin::new(&mut self.pipe).poll_write(cx, bytes));
+        if written.is_err() {
+            ready!(self.poll_cause(cx))?;
+        }
+        Poll::Ready(written)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.pipe).poll_shutdown(cx)
+    }
+}
+
+struct FarEnd {
+    pipe: DuplexStream,
+    clean: Arc<AtomicBool>,
+}
+
+impl Endpoint for FarEnd {
+    fn ended_cleanly(&mut self) {
+        self.clean.store(true, Ordering::Release);
+    }
+}
+
+impl AsyncRead for FarEnd {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.pipe).poll_read(cx, into)
+    }
+}
+
+impl AsyncWrite for FarEnd {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.pipe).poll_write(cx, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.pipe).poll_shutdown(cx)
+    }
+}
