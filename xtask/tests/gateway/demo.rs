@@ -6,21 +6,22 @@ use std::process::Command;
 use xtask::lab::*;
 use xtask::shell;
 
-fn demo() -> Command {
-    let mut demo = Host::new().command(env!("CARGO_BIN_EXE_xtask"));
+fn demo(host: &Host) -> Command {
+    let mut demo = host.command(env!("CARGO_BIN_EXE_xtask"));
     demo.arg("demo").env(BINARY_VARIABLE, gateway_binary());
     demo
 }
 
 #[test]
 fn it_shows_the_counters_and_ends() {
-    let output = shell::read(&mut demo()).unwrap();
+    let output = shell::read(&mut demo(&Host::new())).unwrap();
     assert!(output.contains("\"active_streams\""), "{output}");
 }
 
 #[test]
 fn it_can_be_explored_and_ctrl_c_leaves_nothing() {
-    let mut command = demo();
+    let host = Host::new();
+    let mut command = demo(&host);
     command.arg("--keep");
     let demo = Process::spawn(command);
     demo.wait_log("Ctrl-C removes");

@@ -89,8 +89,12 @@ fn bytes_before_a_close_arrive(peer: Peer) {
             lab.lan.download(origin, length as u64).unwrap();
             let mut client = lab.lan.connect((origin, 9000)).unwrap();
             let sender = std::thread::spawn(move || client.write_all(&payload::bytes(1, length)));
-            receive(&mut accept(&listener), 1, length as u64).unwrap();
+            let mut far_end = accept(&listener);
+            receive(&mut (&far_end).take(length as u64), 1, length as u64).unwrap();
             sender.join().unwrap().unwrap();
+            // Only a reply tells the gateway that this was no half-close.
+            far_end.write_all(b"bye").unwrap();
+            assert_eq!(far_end.read(&mut [0]).unwrap(), 0);
         }
     });
 }

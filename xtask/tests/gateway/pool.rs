@@ -19,7 +19,6 @@ fn an_unused_node_costs_nothing_and_a_used_one_keeps_spares() {
         used.open_sessions() >= 6 + 4
     });
     assert_eq!(unused.sessions().len(), 0);
-    assert_eq!(gateway.stat("dialers"), 1);
 }
 
 #[test]

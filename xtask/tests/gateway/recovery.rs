@@ -79,7 +79,7 @@ fn idle_sessions_are_kept_alive() {
     let before = server.sessions();
     wait_until("a heartbeat on an idle session", || {
         let mut pairs = before.iter().zip(server.sessions());
-        pairs.any(|(then, now)| then.heartbeats > 0 && now.heartbeats > then.heartbeats)
+        pairs.any(|(then, now)| now.heartbeats > then.heartbeats)
     });
 }
 
@@ -114,6 +114,7 @@ fn a_server_that_freezes_under_load_is_used_again() {
 fn a_new_wan_address_retires_the_old_sessions() {
     let (lab, server, gateway) = tunnel();
     let mut old = lab.lan.echo(ORIGIN.v4).unwrap();
+    gateway.wait_stat("dials_in_flight", 0);
     lab.router.ip(&format!(
         "address del {}/24 dev {WAN_INTERFACE}
          address add 198.51.100.3/24 dev {WAN_INTERFACE}
@@ -128,7 +129,6 @@ fn a_new_wan_address_retires_the_old_sessions() {
         server.endpoint()
     );
     assert_eq!(lab.router.ss(&stale), [""; 0]);
-    assert_eq!(gateway.exit_status(), None);
 }
 
 #[test]

@@ -124,23 +124,19 @@ fn overload_drops_whole_datagrams_and_counts_them() {
 
 #[test]
 fn one_device_cannot_take_every_flow() {
-    let (lab, _server, gateway) = tunnel_with(|node| node.set("max-sessions", 8));
+    let (lab, _server, gateway) = tunnel_with(|node| node.set("max-sessions", 64));
     let neighbour = on_lan(3);
     lab.lan.add_address("eth0", neighbour);
-    let mut ports = 10_000..20_000;
-    for port in &mut ports {
-        let socket = lab.lan.bind_udp((CLIENT.v4, port));
-        socket.send_to(b"!", (ORIGIN.v4, 9)).unwrap();
-        // Keeps pace with the gateway, so that no queue overflows.
-        if port % 100 == 99 {
-            let socket = lab.lan.bind_udp((neighbour.v4, port));
-            udp_echo_on(&socket, ORIGIN.v4, 100).unwrap();
-            if gateway.stat("udp_flows") + 500 < u64::from(port - 10_000) {
-                break;
-            }
+    let refused = (10_000..20_000).step_by(250).any(|first| {
+        for port in first..first + 250 {
+            let socket = lab.lan.bind_udp((CLIENT.v4, port));
+            socket.send_to(b"!", (ORIGIN.v4, 9)).unwrap();
         }
-    }
-    assert!(!ports.is_empty(), "one device holds 10,000 flows");
+        let refused = gateway.stat("flows_shed") > 0;
+        udp_echo_on(&lab.lan.bind_udp((neighbour.v4, first)), ORIGIN.v4, 100).unwrap();
+        refused
+    });
+    assert!(refused, "one device holds 10,000 flows");
 }
 
 #[test]
