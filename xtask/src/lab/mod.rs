@@ -24,6 +24,7 @@ mod scratch;
 mod server;
 pub mod tools;
 mod traffic;
+mod tun;
 mod wait;
 
 use std::path::{Path, PathBuf};
@@ -45,6 +46,7 @@ pub use self::peer::{Peer, PeerGateway, PeerServer};
 pub use self::process::Process;
 pub use self::server::{Behaviour, DEFAULT_PADDING, Greeting, Refusal, Server, SessionRecord};
 pub use self::traffic::{Corrupt, Route, echo_on, receive, udp_echo_on};
+pub use self::tun::Tun;
 pub use self::wait::{patience, stretch, wait_for, wait_until, wait_within};
 
 pub struct Lab {

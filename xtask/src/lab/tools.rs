@@ -20,6 +20,7 @@ pub const PROGRAMS: &[(&str, &str)] = &[
     ("ethtool", "ethtool"),
     ("nsenter", "util-linux"),
     ("curl", "curl"),
+    ("dnsmasq", "dnsmasq-base"),
 ];
 
 /// `SING_BOX_BIN`

@@ -1,9 +1,15 @@
 //! The real gateway in network namespaces, one module a topic. Run with `cargo xtask test`.
 
+mod cold_start;
 mod counters;
 mod demo;
+mod failure;
+mod household;
+mod interfaces;
 mod interop;
 mod lab;
+mod neighbours;
+mod packets;
 mod pool;
 mod recovery;
 mod reload;
@@ -11,3 +17,4 @@ mod streams;
 mod support;
 mod tls;
 mod udp;
+mod vm_only;

@@ -1,0 +1,218 @@
+//! What the datapath's tests share: routers and LANs as people have them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use xtask::lab::*;
+
+/// `ORIGIN_B` is direct, `ORIGIN_C` is rejected, and all else is proxied.
+pub const SPLIT_RULES: &str = "rules:
+  - IP-CIDR,203.0.113.11/32,DIRECT
+  - IP-CIDR6,2001:db8:f::b/128,DIRECT
+  - IP-CIDR,203.0.113.12/32,REJECT
+  - IP-CIDR6,2001:db8:f::c/128,REJECT
+  - MATCH,node";
+
+/// How the programs attach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attach {
+    /// tcx, where the kernel has it.
+    Preferred,
+    Clsact,
+}
+
+pub const ATTACHMENTS: [Attach; 2] = [Attach::Preferred, Attach::Clsact];
+
+/// A lab with a server, before any gateway runs.
+pub struct Home {
+    pub lab: Lab,
+    pub server: Server,
+    /// The config's `lan.interfaces`.
+    pub interfaces: &'static str,
+    pub on_failure: &'static str,
+    pub attach: Attach,
+}
+
+impl Home {
+    pub fn new(attach: Attach) -> Self {
+        let lab = Lab::new();
+        let server = lab.server();
+        Self {
+            lab,
+            server,
+            interfaces: LAN_INTERFACE,
+            on_failure: "direct",
+            attach,
+        }
+    }
+
+    pub fn config(&self) -> String {
+        let rest = format!("on-failure: {}\n{SPLIT_RULES}", self.on_failure);
+        config(&[self.server.node()], &rest).replacen(LAN_INTERFACE, self.interfaces, 1)
+    }
+
+    pub fn spawn(&self) -> Gateway {
+        self.lab.spawn_gateway(&self.config(), |command| {
+            if self.attach == Attach::Clsact {
+                command.env("ANYTLS_GATEWAY_ATTACH", "clsact");
+            }
+        })
+    }
+
+    #[track_caller]
+    pub fn start(&self) -> Gateway {
+        self.spawn().ready()
+    }
+
+    /// A field of `anytls_datapath`, over all CPUs.
+    #[track_caller]
+    pub fn counter(&self, name: &str) -> u64 {
+        let entries = self.lab.router.bpf_map("anytls_datapath");
+        let cpus = entries[0]["values"].as_array().unwrap();
+        cpus.iter()
+            .map(|cpu| cpu["value"][name].as_u64().unwrap())
+            .sum()
+    }
+
+    /// Gives a link between the router and `device` the subnets `10.0.N.0/24` and
+    /// `2001:db8:1:N::/64`, and returns the device's addresses.
+    pub fn number(&self, interface: &str, device: &Host, its_interface: &str, subnet: u8) -> Dual {
+        let (router, address) = (in_subnet(subnet, 1), in_subnet(subnet, 2));
+        self.lab.router.add_address(interface, router);
+        device.add_address(its_interface, address);
+        device.default_route(router);
+        self.lab
+            .internet
+            .ip(&format!("route replace 10.0.0.0/16 via {}", WAN.v4));
+        address
+    }
+
+    /// A device on a link of its own to the router's `interface`.
+    pub fn plug_in(&self, interface: &str, subnet: u8) -> Host {
+        let device = Host::new();
+        self.lab.router.link(interface, &device, "eth0");
+        self.number(interface, &device, "eth0", subnet);
+        device
+    }
+
+    /// Counts the packets for `ORIGIN` that come in from the router, and so not through the tunnel.
+    pub fn watch_for_leaks(&self) {
+        self.lab.internet.nft(&format!(
+            "table inet watch {{
+                chain leaks {{
+                    type filter hook prerouting priority -500
+                    iifname eth0 ip daddr {} counter
+                    iifname eth0 ip6 daddr {} counter
+                }}
+            }}",
+            ORIGIN.v4, ORIGIN.v6
+        ));
+    }
+
+    pub fn leaks(&self) -> u64 {
+        let listing = self.lab.internet.sh("nft list table inet watch");
+        let counts = numbers_after("packets", &listing);
+        assert_eq!(counts.len(), 2, "{listing}");
+        counts.iter().sum()
+    }
+
+    /// OpenWrt's default firewall, with `drop_invalid` and a guest zone on `guest0`.
+    pub fn load_fw4(&self, forward_first: &str) {
+        self.lab.router.nft(&format!(
+            "table inet fw4 {{
+                chain input {{
+                    type filter hook input priority filter; policy drop
+                    iifname lo accept
+                    ct state vmap {{ established : accept, related : accept, invalid : drop }}
+                    tcp flags syn / fin,syn,rst,ack jump syn_flood
+                    meta l4proto ipv6-icmp accept
+                    iifname lan0 accept
+                    jump refuse
+                }}
+                chain forward {{
+                    type filter hook forward priority filter; policy drop
+                    {forward_first}
+                    ct state vmap {{ established : accept, related : accept, invalid : drop }}
+                    iifname {{ lan0, guest0 }} oifname wan0 accept
+                    ct status dnat accept
+                    jump refuse
+                }}
+                chain syn_flood {{
+                    limit rate 25/second burst 50 packets return
+                    drop
+                }}
+                chain refuse {{
+                    meta l4proto tcp reject with tcp reset
+                    reject
+                }}
+                chain srcnat {{
+                    type nat hook postrouting priority srcnat
+                    meta nfproto ipv4 oifname wan0 masquerade
+                }}
+            }}"
+        ));
+    }
+}
+
+pub fn in_subnet(subnet: u8, host: u8) -> Dual {
+    Dual {
+        v4: Ipv4Addr::new(10, 0, subnet, host).into(),
+        v6: Ipv6Addr::new(0x2001, 0xdb8, 1, subnet.into(), 0, 0, 0, host.into()).into(),
+    }
+}
+
+/// TCP and UDP to `origin` both go this way.
+#[track_caller]
+pub fn assert_route(device: &Host, origin: impl IntoIterator<Item = IpAddr>, route: Route) {
+    for origin in origin {
+        assert_eq!(device.route(origin).unwrap(), route, "TCP to {origin}");
+        assert_eq!(device.udp_route(origin).unwrap(), route, "UDP to {origin}");
+    }
+}
+
+/// All three verdicts of [`SPLIT_RULES`] hold for this device.
+#[track_caller]
+pub fn assert_served(device: &Host) {
+    assert_route(device, ORIGIN, Route::Tunnel);
+    assert_route(device, ORIGIN_B, Route::Direct);
+    for origin in ORIGIN_C {
+        assert_refused(device.route(origin));
+        assert_refused(device.udp_route(origin));
+    }
+}
+
+/// Bulk and large datagrams, which a wrong MTU would stop.
+#[track_caller]
+pub fn assert_carries_large_packets(device: &Host) {
+    for origin in ORIGIN {
+        device.download(origin, 300_000).unwrap();
+        device.upload(origin, 300_000).unwrap();
+        for length in [1400, 8000] {
+            device.udp_echo(origin, length).unwrap();
+        }
+    }
+}
+
+#[track_caller]
+pub fn assert_refused<T: std::fmt::Debug>(outcome: anyhow::Result<T>) {
+    let error = outcome.unwrap_err();
+    let kind = error.downcast_ref().map(std::io::Error::kind);
+    assert_eq!(
+        kind,
+        Some(std::io::ErrorKind::ConnectionRefused),
+        "{error:#}"
+    );
+}
+
+/// Waits until the gateway has attached to `interface` this many times.
+#[track_caller]
+pub fn wait_serving(gateway: &Gateway, interface: &str, times: usize) {
+    let line = format!("serving {interface} through");
+    wait_until(&line, || gateway.log_lines(&line).len() >= times);
+}
+
+/// The number that follows each `label` in a tool's output.
+pub fn numbers_after(label: &str, text: &str) -> Vec<u64> {
+    let words: Vec<_> = text.split_whitespace().collect();
+    let pairs = words.windows(2).filter(|pair| pair[0] == label);
+    pairs.filter_map(|pair| pair[1].parse().ok()).collect()
+}
