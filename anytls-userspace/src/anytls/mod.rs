@@ -10,7 +10,7 @@ mod peer;
 mod pool;
 mod session;
 #[cfg(test)]
-mod testing;
+pub mod testing;
 mod transport;
 pub mod wire;
 

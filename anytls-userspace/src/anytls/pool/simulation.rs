@@ -1,1 +1,161 @@
+//! Random opens, closes, cancellations, faults and reloads, with every count checked at each step.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
+
+use super::state::{MAX_STREAMS, Stage};
+use super::{Dialer, Patience};
+use crate::anytls::testing::{Client, Connection, Mood, Server, node, pass, port};
+use crate::anytls::transport::Path;
+use crate::config::PoolOptions;
+use crate::stats::Counters;
+
+const SEEDS: u64 = 40;
+const STEPS: usize = 400;
+
+struct World {
+    rng: Rng,
+    server: Arc<Server>,
+    counters: Arc<Counters>,
+    /// The last is current; the others are retired.
+    dialers: Vec<Arc<Dialer>>,
+    clients: Vec<Client>,
+    requests: Vec<Vec<u8>>,
+    echoes: usize,
+}
+
+impl World {
+    fn reload(&mut self) {
+        let options = PoolOptions {
+            max_sessions: self.rng.choice([1, 3, 8, 512]).unwrap(),
+            min_idle: self.rng.choice([None, Some(0), Some(2)]).unwrap(),
+            reuse: self.rng.u8(..5) > 0,
+            ..PoolOptions::default()
+        };
+        self.dialers.iter().for_each(|dialer| dialer.retire());
+        self.dialers.push(Arc::new(Dialer::new(Arc::new(node("simulated", options)), self.server.clone(), self.counters.clone())));
+    }
+
+    fn dialer(&self) -> &Arc<Dialer> {
+        self.dialers.last().unwrap()
+    }
+
+    async fn open(&mut self, port: u16) {
+        let patience = self.rng.choice([Patience::Full, Patience::Brief]).unwrap();
+        let mut client = Client::open(self.dialer().clone(), port, patience);
+        let request = format!("request {:05}", self.requests.len()).into_bytes();
+        client.send(&request).await;
+        let mut reply = vec![0; request.len()];
+        if port == port::ECHO && matches!(timeout(Duration::from_millis(50), client.io.read_exact(&mut reply)).await, Ok(Ok(_))) {
+            assert_eq!(reply, request, "bytes crossed between streams");
+            self.echoes += 1;
+        }
+        self.requests.push(request);
+        self.clients.push(client);
+    }
+
+    async fn step(&mut self) {
+        let client = self.rng.choice(0..self.clients.len());
+        let connection = self.rng.choice(0..self.server.0.lock().connections.len());
+        match (self.rng.u8(..100), client, connection) {
+            (0..25, ..) => self.open(port::ECHO).await,
+            (25..40, ..) => {
+                let port = self.rng.u16(port::SLOW_DIAL..=port::STUCK);
+                self.open(port).await;
+            }
+            (40..55, Some(index), _) => drop(self.clients.swap_remove(index)),
+            (55..63, Some(index), _) => self.clients.swap_remove(index).task.abort(),
+            (63..67, Some(index), _) => drop(self.clients[index].io.shutdown().await),
+            (67..71, _, Some(index)) => self.server.0.lock().connections[index].hang_up(),
+            (71..75, _, Some(index)) => self.server.0.lock().connections[index].drop_silently(),
+            (75, ..) => self.server.each(Connection::hang_up),
+            (76, ..) => self.server.each(Connection::drop_silently),
+            (77..79, ..) => {
+                let moods = [Mood::V1, Mood::Unreachable, Mood::BlackHole, Mood::WrongPassword, Mood::Alerting, Mood::Frozen];
+                self.server.set(self.rng.choice(moods).unwrap());
+            }
+            (79..85, ..) => self.server.set(Mood::Well),
+            (85..87, ..) => self.reload(),
+            (87, ..) => {
+                self.server.0.lock().path = self.rng.choice([Path::Same, Path::Moved, Path::Lost]);
+                self.dialers.iter().for_each(|dialer| dialer.network_changed());
+            }
+            (88, ..) if self.dialers.len() > 1 => self.dialers[0].close().await,
+            _ => pass(self.rng.choice([1, 30, 400, 3000, 20_000]).unwrap()).await,
+        }
+        pass(1).await;
+    }
+
+    fn check(&self) {
+        let (mut sessions, mut idle, mut streams, mut dials, mut waiting) = (0, 0, 0, 0, 0);
+        for dialer in &self.dialers {
+            let state = &dialer.pool.shared.lock().state;
+            assert!(state.members.len() + state.dialing <= dialer.node().pool.max_sessions);
+            for (id, member) in &state.members {
+                let listed = state.idle.iter().filter(|idle| *idle == id).count();
+                match member.stage {
+                    Stage::Idle { .. } => assert_eq!((member.streams, listed, state.retired), (0, 1, false)),
+                    Stage::Active(_) => assert!((1..=MAX_STREAMS).contains(&member.streams) && listed == 0 && !state.retired),
+                    Stage::Closing => assert_eq!(listed, 0),
+                }
+                streams += member.streams;
+            }
+            let now = tokio::time::Instant::now();
+            assert!(state.waiters.iter().all(|waiter| waiter.deadline + Duration::from_millis(2) > now));
+            sessions += state.members.len();
+            idle += state.idle.len();
+            dials += state.dialing;
+            waiting += state.waiters.len();
+        }
+        let counted = self.counters.snapshot();
+        let expected = [self.dialers.len(), sessions, idle, streams, dials].map(|count| count as u64);
+        assert_eq!([counted.dialers, counted.sessions, counted.idle_sessions, counted.active_streams, counted.dials_in_flight], expected);
+        assert_eq!(sessions, self.server.open());
+        // Each flow's task holds its dialer.
+        let flows: usize = self.dialers.iter().map(|dialer| Arc::strong_count(dialer) - 1).sum();
+        assert!(streams + waiting <= flows);
+    }
+}
+
+async fn simulate(seed: u64) -> usize {
+    // The pool's own jitter comes from the thread's generator.
+    fastrand::seed(seed);
+    let (server, counters) = (Arc::default(), Arc::default());
+    let mut world = World { rng: Rng::with_seed(seed), server, counters, dialers: Vec::new(), clients: Vec::new(), requests: Vec::new(), echoes: 0 };
+    world.reload();
+    for _ in 0..STEPS {
+        world.step().await;
+        world.check();
+    }
+
+    // Whatever has happened, it must all come right with no help.
+    world.server.set(Mood::Well);
+    world.clients.clear();
+    pass(45 * 60_000).await;
+    world.check();
+    let left = world.counters.snapshot();
+    assert_eq!((left.sessions, left.active_streams, left.dials_in_flight, left.buffered_bytes), (0, 0, 0, 0));
+    assert!(world.dialers.iter().all(|dialer| dialer.pool.tasks.is_empty() && Arc::strong_count(dialer) == 1));
+    Client::open(world.dialer().clone(), port::ECHO, Patience::Full).echo(b"and it still works").await;
+
+    let mut received = world.server.map(|connection| connection.frames.lock().clone()).concat();
+    received.retain(|frame| frame.payload.starts_with(b"request"));
+    received.sort_by(|a, b| a.payload.cmp(&b.payload));
+    assert!(received.windows(2).all(|pair| pair[0].payload != pair[1].payload), "a request was sent twice");
+    world.echoes
+}
+
+#[test]
+fn counts_hold_at_every_step_and_end_at_zero() {
+    let mut echoes = 0;
+    for seed in 0..SEEDS {
+        println!("seed {seed}");
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        echoes += runtime.block_on(simulate(seed));
+    }
+    assert!(echoes > 1000, "only {echoes} flows worked, so little was tested");
+}

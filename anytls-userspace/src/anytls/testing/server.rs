@@ -1,0 +1,229 @@
+//! A server in memory. Like the public ones it has one reader, which a slow target holds up.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::sync::mpsc::{Sender, channel};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{Instant, sleep};
+
+use super::pipe::{Link, Pipe};
+use crate::anytls::Error;
+use crate::anytls::transport::{BoxFuture, Connector, Path, SocketId, Transport};
+use crate::anytls::wire::frame::{self, Command};
+
+/// What a stream's target does, chosen by its port.
+pub mod port {
+    pub const ECHO: u16 = 1;
+    /// Echoes, but takes 4 s to dial.
+    pub const SLOW_DIAL: u16 = 2;
+    pub const REFUSED: u16 = 3;
+    /// Fails its dial as mihomo does.
+    pub const BARE_FIN: u16 = 4;
+    /// Sends [`super::FLOOD_BYTES`] and closes.
+    pub const FLOOD: u16 = 5;
+    /// Echoes 12 s later.
+    pub const LATE: u16 = 6;
+    pub const SINK: u16 = 7;
+    /// Reads 16 KiB a second.
+    pub const TRICKLE: u16 = 8;
+    /// Reads nothing for two minutes, then echoes.
+    pub const STUCK: u16 = 9;
+}
+
+pub const FLOOD_BYTES: usize = 4 << 20;
+pub const DIAL_TIME: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mood {
+    #[default]
+    Well,
+    V1,
+    Unreachable,
+    /// Dials time out.
+    BlackHole,
+    WrongPassword,
+    Alerting,
+    /// Takes connections and reads nothing.
+    Frozen,
+}
+
+#[derive(Default)]
+pub struct Server(pub Mutex<Script>);
+
+#[derive(Default)]
+pub struct Script {
+    pub mood: Mood,
+    pub path: Option<Path>,
+    pub scheme: Option<&'static str>,
+    pub dials: Vec<Instant>,
+    pub connections: Vec<Connection>,
+}
+
+pub struct Connection {
+    pub link: Arc<Mutex<Link>>,
+    pub frames: Arc<Mutex<Vec<Frame>>>,
+    task: AbortHandle,
+}
+
+#[derive(Clone, Debug)]
+pub struct Frame {
+    pub at: Instant,
+    pub command: Command,
+    pub payload: Vec<u8>,
+}
+
+impl Connection {
+    pub fn is_open(&self) -> bool {
+        !self.link.lock().closed
+    }
+
+    pub fn drop_silently(&self) {
+        let link = &mut *self.link.lock();
+        link.dropped.get_or_insert((Instant::now(), link.written));
+    }
+
+    pub fn hang_up(&self) {
+        self.task.abort();
+    }
+
+    pub fn count(&self, command: Command) -> usize {
+        self.frames.lock().iter().filter(|frame| frame.command == command).count()
+    }
+}
+
+impl Server {
+    pub fn set(&self, mood: Mood) {
+        self.0.lock().mood = mood;
+    }
+
+    pub fn each(&self, act: impl FnMut(&Connection)) {
+        self.0.lock().connections.iter().for_each(act);
+    }
+
+    pub fn map<T>(&self, see: impl FnMut(&Connection) -> T) -> Vec<T> {
+        self.0.lock().connections.iter().map(see).collect()
+    }
+
+    pub fn dials(&self) -> usize {
+        self.0.lock().dials.len()
+    }
+
+    pub fn open(&self) -> usize {
+        self.map(Connection::is_open).into_iter().filter(|open| *open).count()
+    }
+
+    /// How often these bytes have arrived as a frame of a stream.
+    pub fn times_received(&self, bytes: &[u8]) -> usize {
+        let count = |connection: &Connection| connection.frames.lock().iter().filter(|frame| frame.payload == bytes).count();
+        self.map(count).into_iter().sum()
+    }
+}
+
+impl Connector for Server {
+    fn connect(&self) -> BoxFuture<'_, Result<Box<dyn Transport>, Error>> {
+        Box::pin(async {
+            self.0.lock().dials.push(Instant::now());
+            sleep(DIAL_TIME).await;
+            let mood = self.0.lock().mood;
+            if mood == Mood::BlackHole {
+                sleep(Duration::from_secs(5)).await;
+            }
+            if matches!(mood, Mood::Unreachable | Mood::BlackHole) {
+                return Err(Error::Connect(([192, 0, 2, 1], 443).into(), "refused".into()));
+            }
+            let mut script = self.0.lock();
+            let (near, far) = tokio::io::duplex(64 * 1024);
+            let (link, frames) = (Arc::<Mutex<Link>>::default(), Arc::<Mutex<Vec<Frame>>>::default());
+            let task = tokio::spawn(serve(far, mood, script.scheme, frames.clone())).abort_handle();
+            let pipe = Pipe::new(near, link.clone(), script.connections.len() as u64);
+            script.connections.push(Connection { link, frames, task });
+            Ok(Box::new(pipe) as _)
+        })
+    }
+
+    fn check_path(&self, _: &SocketId) -> Path {
+        self.0.lock().path.unwrap_or(Path::Same)
+    }
+}
+
+async fn say(out: &Sender<Vec<u8>>, command: Command, id: u32, payload: &[u8]) {
+    let mut bytes = Vec::new();
+    frame::encode(&mut bytes, command, id, payload);
+    let _ = out.send(bytes).await;
+}
+
+async fn serve(stream: DuplexStream, mood: Mood, scheme: Option<&str>, frames: Arc<Mutex<Vec<Frame>>>) -> std::io::Result<()> {
+    let (mut reader, mut writer) = tokio::io::split(stream);
+    let (out, mut outgoing) = channel::<Vec<u8>>(4);
+    let mut tasks = JoinSet::new();
+    tasks.spawn(async move { while let Some(bytes) = outgoing.recv().await && writer.write_all(&bytes).await.is_ok() {} });
+    reader.read_exact(&mut [0; 32]).await?;
+    let pad = reader.read_u16().await?;
+    reader.read_exact(&mut vec![0; pad.into()]).await?;
+    match mood {
+        Mood::WrongPassword => return Ok(()),
+        Mood::Frozen => sleep(Duration::from_hours(1)).await,
+        Mood::Alerting => say(&out, Command::Alert, 0, b"go\naway").await,
+        _ => {}
+    }
+
+    let mut targets: HashMap<u32, (u16, Option<AbortHandle>)> = HashMap::new();
+    loop {
+        let command = Command::from_code(reader.read_u8().await?).expect("a known command");
+        let id = reader.read_u32().await?;
+        let mut payload = vec![0; reader.read_u16().await?.into()];
+        reader.read_exact(&mut payload).await?;
+        frames.lock().push(Frame { at: Instant::now(), command, payload: payload.clone() });
+        let out = out.clone();
+        match (command, targets.get_mut(&id)) {
+            (Command::Settings, _) => {
+                if let Some(scheme) = scheme {
+                    say(&out, Command::UpdatePaddingScheme, 0, scheme.as_bytes()).await;
+                }
+                if mood != Mood::V1 {
+                    say(&out, Command::ServerSettings, 0, b"v=2").await;
+                }
+            }
+            (Command::HeartRequest, _) if mood != Mood::V1 => say(&out, Command::HeartResponse, id, &[]).await,
+            (Command::Syn, _) => drop(targets.insert(id, (0, None))),
+            (Command::Fin, _) => targets.remove(&id).and_then(|(_, task)| task).iter().for_each(AbortHandle::abort),
+            (Command::Psh, Some((port @ 0, task))) => {
+                *port = u16::from_be_bytes(*payload.last_chunk().expect("an address"));
+                match *port {
+                    port::SLOW_DIAL => sleep(Duration::from_secs(4)).await,
+                    port::STUCK => sleep(Duration::from_mins(2)).await,
+                    port::REFUSED | port::BARE_FIN => {
+                        let reason = if *port == port::REFUSED { &b"no route"[..] } else { b"" };
+                        say(&out, Command::SynAck, id, reason).await;
+                        say(&out, Command::Fin, id, &[]).await;
+                    }
+                    port::FLOOD => *task = Some(tasks.spawn(flood(out, id))),
+                    _ => {}
+                }
+            }
+            (Command::Psh, Some((port::ECHO | port::SLOW_DIAL | port::STUCK, _))) => say(&out, Command::Psh, id, &payload).await,
+            (Command::Psh, Some((port::LATE, _))) => drop(tasks.spawn(async move {
+                sleep(Duration::from_secs(12)).await;
+                say(&out, Command::Psh, id, &payload).await;
+                say(&out, Command::Fin, id, &[]).await;
+            })),
+            (Command::Psh, Some((port::TRICKLE, _))) => sleep(Duration::from_millis(payload.len() as u64 / 16)).await,
+            _ => {}
+        }
+    }
+}
+
+pub fn flood_byte(offset: usize) -> u8 {
+    (offset >> 14).to_le_bytes()[0]
+}
+
+async fn flood(out: Sender<Vec<u8>>, id: u32) {
+    for offset in (0..FLOOD_BYTES).step_by(1 << 14) {
+        say(&out, Command::Psh, id, &vec![flood_byte(offset); 1 << 14]).await;
+    }
+    say(&out, Command::Fin, id, &[]).await;
+}
