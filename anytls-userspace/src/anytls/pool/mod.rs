@@ -121,7 +121,9 @@ impl Dialer {
                         deadline = now + limit;
                     }
                     let refused = matches!(error, Error::Password | Error::Alert(_));
-                    if retries == MAX_RETRIES || now >= deadline || (refused && has_alternative) {
+                    let hopeless =
+                        refused && (has_alternative || self.pool.shared.lock().state.is_down());
+                    if retries == MAX_RETRIES || now >= deadline || hopeless {
                         break (error, Some(back));
                     }
                     (flow, retries) = (back, retries + 1);

@@ -37,7 +37,11 @@ impl World {
             ..PoolOptions::default()
         };
         self.dialers.iter().for_each(|dialer| dialer.retire());
-        self.dialers.push(Arc::new(Dialer::new(Arc::new(node("simulated", options)), self.server.clone(), self.counters.clone())));
+        self.dialers.push(Arc::new(Dialer::new(
+            Arc::new(node("simulated", options)),
+            self.server.clone(),
+            self.counters.clone(),
+        )));
     }
 
     fn dialer(&self) -> &Arc<Dialer> {
@@ -50,7 +54,12 @@ impl World {
         let request = format!("request {:05}", self.requests.len()).into_bytes();
         client.send(&request).await;
         let mut reply = vec![0; request.len()];
-        if port == port::ECHO && matches!(timeout(Duration::from_millis(50), client.io.read_exact(&mut reply)).await, Ok(Ok(_))) {
+        if port == port::ECHO
+            && matches!(
+                timeout(Duration::from_millis(50), client.io.read_exact(&mut reply)).await,
+                Ok(Ok(_))
+            )
+        {
             assert_eq!(reply, request, "bytes crossed between streams");
             self.echoes += 1;
         }
@@ -75,14 +84,23 @@ impl World {
             (75, ..) => self.server.each(Connection::hang_up),
             (76, ..) => self.server.each(Connection::drop_silently),
             (77..79, ..) => {
-                let moods = [Mood::V1, Mood::Unreachable, Mood::BlackHole, Mood::WrongPassword, Mood::Alerting, Mood::Frozen];
+                let moods = [
+                    Mood::V1,
+                    Mood::Unreachable,
+                    Mood::BlackHole,
+                    Mood::WrongPassword,
+                    Mood::Alerting,
+                    Mood::Frozen,
+                ];
                 self.server.set(self.rng.choice(moods).unwrap());
             }
             (79..85, ..) => self.server.set(Mood::Well),
             (85..87, ..) => self.reload(),
             (87, ..) => {
                 self.server.0.lock().path = self.rng.choice([Path::Same, Path::Moved, Path::Lost]);
-                self.dialers.iter().for_each(|dialer| dialer.network_changed());
+                self.dialers
+                    .iter()
+                    .for_each(|dialer| dialer.network_changed());
             }
             (88, ..) if self.dialers.len() > 1 => self.dialers[0].close().await,
             _ => pass(self.rng.choice([1, 30, 400, 3000, 20_000]).unwrap()).await,
@@ -98,25 +116,50 @@ impl World {
             for (id, member) in &state.members {
                 let listed = state.idle.iter().filter(|idle| *idle == id).count();
                 match member.stage {
-                    Stage::Idle { .. } => assert_eq!((member.streams, listed, state.retired), (0, 1, false)),
-                    Stage::Active(_) => assert!((1..=MAX_STREAMS).contains(&member.streams) && listed == 0 && !state.retired),
+                    Stage::Idle { .. } => {
+                        assert_eq!((member.streams, listed, state.retired), (0, 1, false))
+                    }
+                    Stage::Active(_) => assert!(
+                        (1..=MAX_STREAMS).contains(&member.streams)
+                            && listed == 0
+                            && !state.retired
+                    ),
                     Stage::Closing => assert_eq!(listed, 0),
                 }
                 streams += member.streams;
             }
             let now = tokio::time::Instant::now();
-            assert!(state.waiters.iter().all(|waiter| waiter.deadline + Duration::from_millis(2) > now));
+            assert!(
+                state
+                    .waiters
+                    .iter()
+                    .all(|waiter| waiter.deadline + Duration::from_millis(2) > now)
+            );
             sessions += state.members.len();
             idle += state.idle.len();
             dials += state.dialing;
             waiting += state.waiters.len();
         }
         let counted = self.counters.snapshot();
-        let expected = [self.dialers.len(), sessions, idle, streams, dials].map(|count| count as u64);
-        assert_eq!([counted.dialers, counted.sessions, counted.idle_sessions, counted.active_streams, counted.dials_in_flight], expected);
+        let expected =
+            [self.dialers.len(), sessions, idle, streams, dials].map(|count| count as u64);
+        assert_eq!(
+            [
+                counted.dialers,
+                counted.sessions,
+                counted.idle_sessions,
+                counted.active_streams,
+                counted.dials_in_flight
+            ],
+            expected
+        );
         assert_eq!(sessions, self.server.open());
         // Each flow's task holds its dialer.
-        let flows: usize = self.dialers.iter().map(|dialer| Arc::strong_count(dialer) - 1).sum();
+        let flows: usize = self
+            .dialers
+            .iter()
+            .map(|dialer| Arc::strong_count(dialer) - 1)
+            .sum();
         assert!(streams + waiting <= flows);
     }
 }
@@ -125,7 +168,15 @@ async fn simulate(seed: u64) -> usize {
     // The pool's own jitter comes from the thread's generator.
     fastrand::seed(seed);
     let (server, counters) = (Arc::default(), Arc::default());
-    let mut world = World { rng: Rng::with_seed(seed), server, counters, dialers: Vec::new(), clients: Vec::new(), requests: Vec::new(), echoes: 0 };
+    let mut world = World {
+        rng: Rng::with_seed(seed),
+        server,
+        counters,
+        dialers: Vec::new(),
+        clients: Vec::new(),
+        requests: Vec::new(),
+        echoes: 0,
+    };
     world.reload();
     for _ in 0..STEPS {
         world.step().await;
@@ -138,14 +189,37 @@ async fn simulate(seed: u64) -> usize {
     pass(45 * 60_000).await;
     world.check();
     let left = world.counters.snapshot();
-    assert_eq!((left.sessions, left.active_streams, left.dials_in_flight, left.buffered_bytes), (0, 0, 0, 0));
-    assert!(world.dialers.iter().all(|dialer| dialer.pool.tasks.is_empty() && Arc::strong_count(dialer) == 1));
-    Client::open(world.dialer().clone(), port::ECHO, Patience::Full).echo(b"and it still works").await;
+    assert_eq!(
+        (
+            left.sessions,
+            left.active_streams,
+            left.dials_in_flight,
+            left.buffered_bytes
+        ),
+        (0, 0, 0, 0)
+    );
+    assert!(
+        world
+            .dialers
+            .iter()
+            .all(|dialer| dialer.pool.tasks.is_empty() && Arc::strong_count(dialer) == 1)
+    );
+    Client::open(world.dialer().clone(), port::ECHO, Patience::Full)
+        .echo(b"and it still works")
+        .await;
 
-    let mut received = world.server.map(|connection| connection.frames.lock().clone()).concat();
+    let mut received = world
+        .server
+        .map(|connection| connection.frames.lock().clone())
+        .concat();
     received.retain(|frame| frame.payload.starts_with(b"request"));
     received.sort_by(|a, b| a.payload.cmp(&b.payload));
-    assert!(received.windows(2).all(|pair| pair[0].payload != pair[1].payload), "a request was sent twice");
+    assert!(
+        received
+            .windows(2)
+            .all(|pair| pair[0].payload != pair[1].payload),
+        "a request was sent twice"
+    );
     world.echoes
 }
 
@@ -154,8 +228,15 @@ fn counts_hold_at_every_step_and_end_at_zero() {
     let mut echoes = 0;
     for seed in 0..SEEDS {
         println!("seed {seed}");
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap();
         echoes += runtime.block_on(simulate(seed));
     }
-    assert!(echoes > 1000, "only {echoes} flows worked, so little was tested");
+    assert!(
+        echoes > 1000,
+        "only {echoes} flows worked, so little was tested"
+    );
 }

@@ -385,9 +385,15 @@ impl State {
         {
             return None;
         }
-        let active = open().filter(|member| {
-            matches!(member.stage, Stage::Active(_)) && member.streams < MAX_STREAMS
-        });
+        // Sessions that are still being dialled will take their part.
+        let fair_share = (self.streams + self.waiters.len()).div_ceil(options.max_sessions);
+        let most = if self.dialing > 0 {
+            fair_share.min(MAX_STREAMS)
+        } else {
+            MAX_STREAMS
+        };
+        let active = open()
+            .filter(|member| matches!(member.stage, Stage::Active(_)) && member.streams < most);
         let crowding = |member: &&Member| {
             (
                 member.handle.is_paused(),

@@ -9,7 +9,9 @@ use crate::anytls::transport::Path;
 use crate::anytls::wire::frame::Command;
 
 fn tasks() -> usize {
-    tokio::runtime::Handle::current().metrics().num_alive_tasks()
+    tokio::runtime::Handle::current()
+        .metrics()
+        .num_alive_tasks()
 }
 
 #[tokio::test(start_paused = true)]
@@ -21,7 +23,10 @@ async fn a_node_costs_nothing_before_its_use_and_after() {
     pass(9 * 60_000).await;
     assert_eq!(rig.gauges(), (6, 6, 0));
     pass(3 * 60_000).await;
-    assert_eq!((rig.gauges(), rig.server.open(), tasks()), ((0, 0, 0), 0, 0));
+    assert_eq!(
+        (rig.gauges(), rig.server.open(), tasks()),
+        ((0, 0, 0), 0, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -49,12 +54,19 @@ async fn the_newest_idle_session_is_reused_and_the_oldest_expires() {
         options.idle_timeout = Duration::from_secs(20);
         options.idle_check_interval = Duration::from_secs(1);
     });
-    for client in [rig.echoing().await, rig.echoing().await, rig.echoing().await] {
+    for client in [
+        rig.echoing().await,
+        rig.echoing().await,
+        rig.echoing().await,
+    ] {
         client.close().await.unwrap();
         pass(3200).await;
     }
     rig.warm_up().await;
-    assert_eq!(rig.server.map(|connection| connection.count(Command::Syn)), [1, 1, 2]);
+    assert_eq!(
+        rig.server.map(|connection| connection.count(Command::Syn)),
+        [1, 1, 2]
+    );
     pass(5000).await;
     assert_eq!(rig.server.map(Connection::is_open), [false, true, true]);
     pass(5000).await;
@@ -64,12 +76,19 @@ async fn the_newest_idle_session_is_reused_and_the_oldest_expires() {
 #[tokio::test(start_paused = true)]
 async fn without_reuse_a_session_carries_one_stream() {
     let rig = Rig::new(|options| (options.reuse, options.max_sessions) = (false, 2));
-    let (first, _second, mut third) = (rig.echoing().await, rig.echoing().await, rig.open(port::ECHO));
+    let (first, _second, mut third) = (
+        rig.echoing().await,
+        rig.echoing().await,
+        rig.open(port::ECHO),
+    );
     pass(1000).await;
     assert_eq!(rig.dialer.report().waiting_flows, 1);
     first.close().await.unwrap();
     third.echo(b"ping").await;
-    assert_eq!(rig.server.map(|connection| connection.count(Command::Syn)), [1, 1, 1]);
+    assert_eq!(
+        rig.server.map(|connection| connection.count(Command::Syn)),
+        [1, 1, 1]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -82,7 +101,10 @@ async fn past_max_sessions_streams_share_evenly() {
         client.echo(&[fill; 5000]).await;
     }
     assert_eq!((rig.gauges(), rig.server.dials()), ((3, 0, 30), 3));
-    assert_eq!(rig.server.map(|connection| connection.count(Command::Syn)), [10, 10, 10]);
+    assert_eq!(
+        rig.server.map(|connection| connection.count(Command::Syn)),
+        [10, 10, 10]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -92,7 +114,10 @@ async fn failed_dials_back_off_and_recovery_is_prompt() {
     let start = Instant::now();
     while start.elapsed() < Duration::from_mins(1) {
         let asked = Instant::now();
-        assert!(matches!(rig.open(port::ECHO).failure().await, (Error::Connect(..), true)));
+        assert!(matches!(
+            rig.open(port::ECHO).failure().await,
+            (Error::Connect(..), true)
+        ));
         assert!(asked.elapsed() < Duration::from_millis(2100));
     }
     let dials = rig.server.0.lock().dials.clone();
@@ -108,7 +133,10 @@ async fn failed_dials_back_off_and_recovery_is_prompt() {
 
 #[tokio::test(start_paused = true)]
 async fn a_server_that_refuses_us_sees_no_storm() {
-    for (mood, error) in [(Mood::WrongPassword, Error::Password), (Mood::Alerting, Error::Alert("go\\naway".into()))] {
+    for (mood, error) in [
+        (Mood::WrongPassword, Error::Password),
+        (Mood::Alerting, Error::Alert("go\\naway".into())),
+    ] {
         let rig = Rig::new(|_| {});
         rig.server.set(mood);
         for client in Vec::from_iter((0..200).map(|_| rig.open(port::ECHO))) {
@@ -142,10 +170,17 @@ async fn a_flow_with_an_alternative_comes_back_quickly() {
         rig.warm_up().await;
         rig.server.each(Connection::drop_silently);
         rig.server.set(mood);
-        let (mut client, start) = (Client::open(rig.dialer.clone(), port::ECHO, Patience::Brief), Instant::now());
+        let (mut client, start) = (
+            Client::open(rig.dialer.clone(), port::ECHO, Patience::Brief),
+            Instant::now(),
+        );
         client.send(HELLO).await;
         assert!(client.failure().await.1);
-        assert!(start.elapsed() <= Duration::from_millis(limit), "{:?}", start.elapsed());
+        assert!(
+            start.elapsed() <= Duration::from_millis(limit),
+            "{:?}",
+            start.elapsed()
+        );
     }
 }
 
@@ -153,7 +188,10 @@ async fn a_flow_with_an_alternative_comes_back_quickly() {
 async fn one_dead_session_gets_its_siblings_probed() {
     let rig = Rig::new(|_| {});
     rig.warm_up().await;
-    let beats = || rig.server.map(|connection| connection.count(Command::HeartRequest));
+    let beats = || {
+        rig.server
+            .map(|connection| connection.count(Command::HeartRequest))
+    };
     assert_eq!(beats(), [0; 7]);
     rig.server.0.lock().connections[0].hang_up();
     pass(1).await;
@@ -186,7 +224,10 @@ async fn a_new_route_retires_sessions_and_a_lost_address_cuts_them() {
     assert_eq!(rig.server.map(Connection::is_open), [true, false, true]);
     client.echo(b"still here").await;
     change(Path::Lost).await;
-    assert_eq!(rig.server.map(Connection::is_open), [false, false, false, true]);
+    assert_eq!(
+        rig.server.map(Connection::is_open),
+        [false, false, false, true]
+    );
     assert_eq!(client.failure().await, (Error::AddressChanged, false));
 }
 

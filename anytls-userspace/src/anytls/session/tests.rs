@@ -19,14 +19,25 @@ async fn a_heartbeat_goes_just_before_syn_in_the_same_write() {
     let rig = Rig::lean(1);
     rig.server.0.lock().scheme = Some("stop=0");
     rig.warm_up().await;
-    let (frames, link) = rig.server.map(|connection| (connection.frames.clone(), connection.link.clone())).remove(0);
+    let (frames, link) = rig
+        .server
+        .map(|connection| (connection.frames.clone(), connection.link.clone()))
+        .remove(0);
     frames.lock().clear();
     link.lock().records.clear();
 
     let mut client = rig.open(port::ECHO);
     client.echo(HELLO).await;
     let commands: Vec<_> = frames.lock().iter().map(|frame| frame.command).collect();
-    assert_eq!(commands, [Command::HeartRequest, Command::Syn, Command::Psh, Command::Psh]);
+    assert_eq!(
+        commands,
+        [
+            Command::HeartRequest,
+            Command::Syn,
+            Command::Psh,
+            Command::Psh
+        ]
+    );
     assert_eq!(link.lock().records.len(), 1);
 }
 
@@ -35,7 +46,9 @@ async fn a_new_padding_scheme_shapes_later_sessions() {
     let rig = Rig::lean(2);
     rig.server.0.lock().scheme = Some("stop=3\n0=11-11\n1=300-300\n2=50-50,20-20");
     let _clients = (rig.echoing().await, rig.echoing().await);
-    let records = rig.server.map(|connection| connection.link.lock().records.clone());
+    let records = rig
+        .server
+        .map(|connection| connection.link.lock().records.clone());
     assert_eq!(records[0][0], 64);
     assert_eq!(records[1], [45, 300, 50, 27]);
 }
@@ -67,7 +80,10 @@ async fn an_ordinary_close_frees_the_session_at_once_and_the_stream_within_two_s
     pass(1).await;
     assert_eq!(rig.gauges(), (1, 1, 0));
     pass(1990).await;
-    assert_eq!(rig.server.map(|connection| connection.count(Command::Fin)), [1]);
+    assert_eq!(
+        rig.server.map(|connection| connection.count(Command::Fin)),
+        [1]
+    );
     assert_eq!(client.task.await.unwrap(), Ok(()));
 }
 
@@ -75,8 +91,14 @@ async fn an_ordinary_close_frees_the_session_at_once_and_the_stream_within_two_s
 async fn a_refused_dial_fails_its_stream_alone() {
     let rig = Rig::lean(1);
     let mut neighbour = rig.echoing().await;
-    for (port, reason) in [(port::BARE_FIN, "it gave no reason"), (port::REFUSED, "no route")] {
-        assert_eq!(rig.open(port).failure().await, (Error::Refused(reason.into()), false));
+    for (port, reason) in [
+        (port::BARE_FIN, "it gave no reason"),
+        (port::REFUSED, "no route"),
+    ] {
+        assert_eq!(
+            rig.open(port).failure().await,
+            (Error::Refused(reason.into()), false)
+        );
     }
     neighbour.echo(b"still here").await;
     assert_eq!(rig.server.dials(), 1);
@@ -107,14 +129,21 @@ async fn a_paused_reader_holds_little_hears_no_heartbeat_and_resumes_intact() {
     let client = rig.open(port::FLOOD);
     pass(600_000).await;
     assert!(rig.counters.buffered_bytes.get() <= 64 * 1024);
-    assert_eq!(rig.server.map(|connection| connection.count(Command::HeartRequest)), [0]);
+    assert_eq!(
+        rig.server
+            .map(|connection| connection.count(Command::HeartRequest)),
+        [0]
+    );
     client.expect_flood().await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_reader_that_never_resumes_is_cut_at_last() {
     let (rig, start) = (Rig::lean(4), Instant::now());
-    assert_eq!(rig.open(port::FLOOD).failure().await, (Error::Stalled, false));
+    assert_eq!(
+        rig.open(port::FLOOD).failure().await,
+        (Error::Stalled, false)
+    );
     assert_eq!(seconds_since(start), 15 * 60);
 }
 
@@ -155,11 +184,21 @@ async fn idle_sessions_are_kept_alive_with_jitter() {
     let rig = Rig::new(|_| {});
     rig.warm_up().await;
     pass(120_000).await;
-    let mut gaps = rig.server.map(|connection| {
-        let frames = connection.frames.lock();
-        let beats: Vec<_> = frames.iter().filter(|frame| frame.command == Command::HeartRequest).map(|frame| frame.at).collect();
-        beats.windows(2).map(|pair| pair[1] - pair[0]).collect::<Vec<_>>()
-    }).concat();
+    let mut gaps = rig
+        .server
+        .map(|connection| {
+            let frames = connection.frames.lock();
+            let beats: Vec<_> = frames
+                .iter()
+                .filter(|frame| frame.command == Command::HeartRequest)
+                .map(|frame| frame.at)
+                .collect();
+            beats
+                .windows(2)
+                .map(|pair| pair[1] - pair[0])
+                .collect::<Vec<_>>()
+        })
+        .concat();
     gaps.sort();
     assert!(gaps.len() > 40 && gaps[0] >= Duration::from_secs(8));
     assert!((Duration::from_secs(12)..Duration::from_secs(15)).contains(gaps.last().unwrap()));
@@ -180,7 +219,11 @@ async fn dropped_sessions_cost_a_flow_little_and_repeat_no_request() {
                 assert!(start.elapsed() < Duration::from_millis(500), "{mood:?}");
             }
             assert_eq!(rig.server.times_received(first), 8);
-            assert_eq!(rig.counters.stream_retries.get(), 1, "one loss makes the siblings suspect");
+            assert_eq!(
+                rig.counters.stream_retries.get(),
+                1,
+                "one loss makes the siblings suspect"
+            );
         }
     }
 }
@@ -219,12 +262,16 @@ async fn version_1_sessions_are_reused_and_get_no_heartbeat() {
         rig.warm_up().await;
         pass(15_000).await;
     }
-    assert_eq!(rig.server.map(|connection| connection.count(Command::HeartRequest)), [0]);
+    assert_eq!(
+        rig.server
+            .map(|connection| connection.count(Command::HeartRequest)),
+        [0]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_unanswered_authentication_is_bounded() {
-    let rig = Rig::lean(4);
+    let rig = Rig::lean(64);
     let _holder = rig.echoing().await;
     rig.server.set(Mood::Frozen);
     let mut client = rig.open(port::ECHO);
@@ -234,5 +281,8 @@ async fn an_unanswered_authentication_is_bounded() {
     assert!(seconds_since(start) <= 15);
     pass(6000).await;
     assert_eq!(rig.gauges(), (1, 0, 1));
-    assert_eq!(rig.dialer.report().last_failure.unwrap().1, Error::AuthenticationTimeout);
+    assert_eq!(
+        rig.dialer.report().last_failure.unwrap().1,
+        Error::AuthenticationTimeout
+    );
 }

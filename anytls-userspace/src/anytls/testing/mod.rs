@@ -23,7 +23,10 @@ pub const HELLO: &[u8] = b"\x16\x03\x01\x00\x05\x01abcd";
 pub fn node(name: &str, pool: PoolOptions) -> Node {
     let yaml = format!("lan: {{interfaces: [lan]}}\nproxies: ['anytls://secret@192.0.2.1#{name}']");
     let loaded = config::parse(&yaml, std::path::Path::new("")).unwrap();
-    Node { pool, ..loaded.config.nodes[0].clone() }
+    Node {
+        pool,
+        ..loaded.config.nodes[0].clone()
+    }
 }
 
 pub async fn pass(milliseconds: u64) {
@@ -41,8 +44,16 @@ impl Rig {
         let mut options = PoolOptions::default();
         adjust(&mut options);
         let (server, counters) = (Arc::<Server>::default(), Arc::<Counters>::default());
-        let dialer = Arc::new(Dialer::new(Arc::new(node("test", options)), server.clone(), counters.clone()));
-        Self { dialer, server, counters }
+        let dialer = Arc::new(Dialer::new(
+            Arc::new(node("test", options)),
+            server.clone(),
+            counters.clone(),
+        ));
+        Self {
+            dialer,
+            server,
+            counters,
+        }
     }
 
     /// With no spares, so that every session is there for a flow.
@@ -69,7 +80,11 @@ impl Rig {
     /// Sessions, idle sessions and streams.
     pub fn gauges(&self) -> (usize, usize, usize) {
         let counters = &self.counters;
-        (counters.sessions.get(), counters.idle_sessions.get(), counters.active_streams.get())
+        (
+            counters.sessions.get(),
+            counters.idle_sessions.get(),
+            counters.active_streams.get(),
+        )
     }
 }
 
@@ -83,8 +98,16 @@ impl Client {
     pub fn open(dialer: Arc<Dialer>, port: u16, patience: Patience) -> Self {
         let (io, endpoint) = tokio::io::duplex(16 * 1024);
         let flow = Flow::tcp(endpoint, Address::Ip(([203, 0, 113, 1], port).into()));
-        let relay = async move { dialer.relay(flow, patience).await.map_err(|failure| (failure.error, failure.undelivered.is_some())) };
-        Self { io, task: tokio::spawn(relay) }
+        let relay = async move {
+            dialer
+                .relay(flow, patience)
+                .await
+                .map_err(|failure| (failure.error, failure.undelivered.is_some()))
+        };
+        Self {
+            io,
+            task: tokio::spawn(relay),
+        }
     }
 
     pub async fn send(&mut self, bytes: &[u8]) {
@@ -93,7 +116,10 @@ impl Client {
 
     pub async fn expect(&mut self, bytes: &[u8]) {
         let mut received = vec![0; bytes.len()];
-        timeout(Duration::from_mins(5), self.io.read_exact(&mut received)).await.unwrap().unwrap();
+        timeout(Duration::from_mins(5), self.io.read_exact(&mut received))
+            .await
+            .unwrap()
+            .unwrap();
         assert_eq!(received, bytes);
     }
 
@@ -106,7 +132,12 @@ impl Client {
         let mut received = Vec::new();
         self.io.read_to_end(&mut received).await.unwrap();
         assert_eq!(received.len(), FLOOD_BYTES);
-        assert!(received.chunks(1 << 14).enumerate().all(|(index, chunk)| chunk == vec![flood_byte(index << 14); 1 << 14]));
+        assert!(
+            received
+                .chunks(1 << 14)
+                .enumerate()
+                .all(|(index, chunk)| chunk == vec![flood_byte(index << 14); 1 << 14])
+        );
         self.close().await.unwrap();
     }
 
@@ -117,6 +148,10 @@ impl Client {
 
     /// Waits, with the client still open, for the flow to fail.
     pub async fn failure(self) -> (Error, bool) {
-        timeout(Duration::from_hours(1), self.task).await.unwrap().unwrap().unwrap_err()
+        timeout(Duration::from_hours(1), self.task)
+            .await
+            .unwrap()
+            .unwrap()
+            .unwrap_err()
     }
 }

@@ -32,18 +32,36 @@ pub struct Pipe {
 impl Pipe {
     pub fn new(stream: DuplexStream, link: Arc<Mutex<Link>>, cookie: u64) -> Self {
         let address = ([192, 0, 2, 1], 443).into();
-        Self { stream, unsent: Vec::new(), link, id: SocketId { local: address, remote: address, cookie } }
+        Self {
+            stream,
+            unsent: Vec::new(),
+            link,
+            id: SocketId {
+                local: address,
+                remote: address,
+                cookie,
+            },
+        }
     }
 }
 
 impl Transport for Pipe {
-    fn poll_receive(&mut self, cx: &mut Context<'_>, scratch: &mut [u8], limit: usize) -> Poll<Result<usize, Error>> {
+    fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        scratch: &mut [u8],
+        limit: usize,
+    ) -> Poll<Result<usize, Error>> {
         if self.link.lock().dropped.is_some() {
             return Poll::Pending;
         }
         let mut space = ReadBuf::new(&mut scratch[..limit]);
         ready!(Pin::new(&mut self.stream).poll_read(cx, &mut space))?;
-        Poll::Ready(Some(space.filled().len()).filter(|length| *length > 0).ok_or(Error::Closed))
+        Poll::Ready(
+            Some(space.filled().len())
+                .filter(|length| *length > 0)
+                .ok_or(Error::Closed),
+        )
     }
 
     fn send(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> Result<(), Error> {

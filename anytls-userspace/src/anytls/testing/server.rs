@@ -91,7 +91,11 @@ impl Connection {
     }
 
     pub fn count(&self, command: Command) -> usize {
-        self.frames.lock().iter().filter(|frame| frame.command == command).count()
+        self.frames
+            .lock()
+            .iter()
+            .filter(|frame| frame.command == command)
+            .count()
     }
 }
 
@@ -113,12 +117,22 @@ impl Server {
     }
 
     pub fn open(&self) -> usize {
-        self.map(Connection::is_open).into_iter().filter(|open| *open).count()
+        self.map(Connection::is_open)
+            .into_iter()
+            .filter(|open| *open)
+            .count()
     }
 
     /// How often these bytes have arrived as a frame of a stream.
     pub fn times_received(&self, bytes: &[u8]) -> usize {
-        let count = |connection: &Connection| connection.frames.lock().iter().filter(|frame| frame.payload == bytes).count();
+        let count = |connection: &Connection| {
+            connection
+                .frames
+                .lock()
+                .iter()
+                .filter(|frame| frame.payload == bytes)
+                .count()
+        };
         self.map(count).into_iter().sum()
     }
 }
@@ -133,11 +147,17 @@ impl Connector for Server {
                 sleep(Duration::from_secs(5)).await;
             }
             if matches!(mood, Mood::Unreachable | Mood::BlackHole) {
-                return Err(Error::Connect(([192, 0, 2, 1], 443).into(), "refused".into()));
+                return Err(Error::Connect(
+                    ([192, 0, 2, 1], 443).into(),
+                    "refused".into(),
+                ));
             }
             let mut script = self.0.lock();
             let (near, far) = tokio::io::duplex(64 * 1024);
-            let (link, frames) = (Arc::<Mutex<Link>>::default(), Arc::<Mutex<Vec<Frame>>>::default());
+            let (link, frames) = (
+                Arc::<Mutex<Link>>::default(),
+                Arc::<Mutex<Vec<Frame>>>::default(),
+            );
             let task = tokio::spawn(serve(far, mood, script.scheme, frames.clone())).abort_handle();
             let pipe = Pipe::new(near, link.clone(), script.connections.len() as u64);
             script.connections.push(Connection { link, frames, task });
@@ -156,11 +176,20 @@ async fn say(out: &Sender<Vec<u8>>, command: Command, id: u32, payload: &[u8]) {
     let _ = out.send(bytes).await;
 }
 
-async fn serve(stream: DuplexStream, mood: Mood, scheme: Option<&str>, frames: Arc<Mutex<Vec<Frame>>>) -> std::io::Result<()> {
+async fn serve(
+    stream: DuplexStream,
+    mood: Mood,
+    scheme: Option<&str>,
+    frames: Arc<Mutex<Vec<Frame>>>,
+) -> std::io::Result<()> {
     let (mut reader, mut writer) = tokio::io::split(stream);
     let (out, mut outgoing) = channel::<Vec<u8>>(4);
     let mut tasks = JoinSet::new();
-    tasks.spawn(async move { while let Some(bytes) = outgoing.recv().await && writer.write_all(&bytes).await.is_ok() {} });
+    tasks.spawn(async move {
+        while let Some(bytes) = outgoing.recv().await
+            && writer.write_all(&bytes).await.is_ok()
+        {}
+    });
     reader.read_exact(&mut [0; 32]).await?;
     let pad = reader.read_u16().await?;
     reader.read_exact(&mut vec![0; pad.into()]).await?;
@@ -177,7 +206,11 @@ async fn serve(stream: DuplexStream, mood: Mood, scheme: Option<&str>, frames: A
         let id = reader.read_u32().await?;
         let mut payload = vec![0; reader.read_u16().await?.into()];
         reader.read_exact(&mut payload).await?;
-        frames.lock().push(Frame { at: Instant::now(), command, payload: payload.clone() });
+        frames.lock().push(Frame {
+            at: Instant::now(),
+            command,
+            payload: payload.clone(),
+        });
         let out = out.clone();
         match (command, targets.get_mut(&id)) {
             (Command::Settings, _) => {
@@ -188,16 +221,26 @@ async fn serve(stream: DuplexStream, mood: Mood, scheme: Option<&str>, frames: A
                     say(&out, Command::ServerSettings, 0, b"v=2").await;
                 }
             }
-            (Command::HeartRequest, _) if mood != Mood::V1 => say(&out, Command::HeartResponse, id, &[]).await,
+            (Command::HeartRequest, _) if mood != Mood::V1 => {
+                say(&out, Command::HeartResponse, id, &[]).await
+            }
             (Command::Syn, _) => drop(targets.insert(id, (0, None))),
-            (Command::Fin, _) => targets.remove(&id).and_then(|(_, task)| task).iter().for_each(AbortHandle::abort),
+            (Command::Fin, _) => targets
+                .remove(&id)
+                .and_then(|(_, task)| task)
+                .iter()
+                .for_each(AbortHandle::abort),
             (Command::Psh, Some((port @ 0, task))) => {
                 *port = u16::from_be_bytes(*payload.last_chunk().expect("an address"));
                 match *port {
                     port::SLOW_DIAL => sleep(Duration::from_secs(4)).await,
                     port::STUCK => sleep(Duration::from_mins(2)).await,
                     port::REFUSED | port::BARE_FIN => {
-                        let reason = if *port == port::REFUSED { &b"no route"[..] } else { b"" };
+                        let reason = if *port == port::REFUSED {
+                            &b"no route"[..]
+                        } else {
+                            b""
+                        };
                         say(&out, Command::SynAck, id, reason).await;
                         say(&out, Command::Fin, id, &[]).await;
                     }
@@ -205,13 +248,17 @@ async fn serve(stream: DuplexStream, mood: Mood, scheme: Option<&str>, frames: A
                     _ => {}
                 }
             }
-            (Command::Psh, Some((port::ECHO | port::SLOW_DIAL | port::STUCK, _))) => say(&out, Command::Psh, id, &payload).await,
+            (Command::Psh, Some((port::ECHO | port::SLOW_DIAL | port::STUCK, _))) => {
+                say(&out, Command::Psh, id, &payload).await
+            }
             (Command::Psh, Some((port::LATE, _))) => drop(tasks.spawn(async move {
                 sleep(Duration::from_secs(12)).await;
                 say(&out, Command::Psh, id, &payload).await;
                 say(&out, Command::Fin, id, &[]).await;
             })),
-            (Command::Psh, Some((port::TRICKLE, _))) => sleep(Duration::from_millis(payload.len() as u64 / 16)).await,
+            (Command::Psh, Some((port::TRICKLE, _))) => {
+                sleep(Duration::from_millis(payload.len() as u64 / 16)).await
+            }
             _ => {}
         }
     }
