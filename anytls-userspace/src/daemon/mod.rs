@@ -126,6 +126,8 @@ impl Daemon {
             counters.clone(),
         ));
         let mut services = JoinSet::new();
+        #[cfg(target_env = "gnu")]
+        services.spawn(process::return_free_memory());
         if let (Some(datapath), Some(listeners)) = (&datapath, listeners) {
             datapath.set_node_endpoints(&outbounds.endpoints())?;
             inbound.serve_lan(listeners)?;

@@ -1,4 +1,4 @@
-//! The process's own resources: threads and descriptors.
+//! The process's own resources: threads, descriptors and memory.
 
 use std::io;
 use std::num::NonZero;
@@ -25,5 +25,17 @@ pub fn allow_all_descriptors() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         // Limits on flows follow whatever we end up with.
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+}
+
+/// Hands freed memory back to the system. musl does so by itself, but glibc keeps every page that
+/// lies below a live allocation, and would stay at its peak for ever.
+#[cfg(target_env = "gnu")]
+#[expect(unsafe_code, reason = "glibc has no other way to ask")]
+pub async fn return_free_memory() {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+        // SAFETY: it takes no pointer, locks the heap itself and touches only free pages.
+        unsafe { libc::malloc_trim(0) };
     }
 }
