@@ -20,6 +20,7 @@ mod from_lan;
 mod packet;
 mod published;
 mod reject;
+mod rule_set;
 mod rules;
 mod skb;
 mod state;

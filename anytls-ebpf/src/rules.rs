@@ -3,17 +3,13 @@
 use anytls_common::address::Address;
 use anytls_common::flow::{FlowKey, Hop};
 use anytls_common::rules::{
-    BPF_F_INNER_MAP, FIRST_NODE, Fields, Links, MAX_INTERFACE_TAGS, MAX_NAMED_ADDRESSES, MAX_WALK,
-    Node, Verdict,
+    FIRST_NODE, Fields, Links, MAX_INTERFACE_TAGS, MAX_NAMED_ADDRESSES, MAX_WALK, Verdict,
 };
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, PerCpuArray};
+use aya_ebpf::btf_maps::{HashMap, PerCpuArray};
 use aya_ebpf::macros::btf_map;
 
 use crate::published::ON_DEMAND;
-
-/// The one slot holds the current rule set, so replacing it is one atomic step.
-#[btf_map(name = "anytls_rules")]
-static RULES: ArrayOfMaps<Array<Node, 1, { BPF_F_INNER_MAP as usize }>, 1> = ArrayOfMaps::new();
+use crate::rule_set::RuleSet;
 
 #[btf_map(name = "anytls_named")]
 static NAMED: HashMap<Address, Links, MAX_NAMED_ADDRESSES, ON_DEMAND> = HashMap::new();
@@ -33,7 +29,7 @@ pub fn verdict(flow: &FlowKey, from: &Hop) -> Verdict {
 
 #[inline(always)]
 fn walk(flow: &FlowKey, from: &Hop) -> Option<u32> {
-    let nodes = RULES.get(0)?;
+    let nodes = RuleSet::current()?;
     // SAFETY: map values outlive the program's run. The fields are this CPU's own, and the daemon
     // replaces the other values whole.
     let (fields, tag, named) = unsafe {

@@ -1,6 +1,6 @@
 //! TC egress on a LAN interface: counts bytes, and notes UDP flows that are opened from outside.
 
-use anytls_common::flow::{Flow, UDP};
+use anytls_common::flow::{Flow, TCP, UDP};
 use aya_ebpf::programs::TcContext;
 
 use crate::packet::{Direction, Packet, Part};
@@ -20,8 +20,8 @@ pub fn observe<const LINK: u32>(ctx: &TcContext) -> Option<()> {
     if let Some(traffic) = devices::traffic(&packet.key.client) {
         traffic.direct_down += u64::from(field!(ctx, len));
     }
-    // Answers to what the router itself sent are direct anyway.
-    if came_from == 0 {
+    // Answers to what the router itself sent are direct anyway, and TCP shows who opened it.
+    if came_from == 0 || packet.key.protocol == TCP {
         return None;
     }
     packet.read_transport(ctx, Direction::ToClient)?;
