@@ -47,11 +47,16 @@ pub fn read(command: &mut Command) -> Result<String> {
 }
 
 /// Cargo, in the checkout.
+pub fn cargo() -> Command {
+    cargo_through(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+}
+
+/// Cargo or a wrapper of it, in the checkout.
 ///
 /// `cargo xtask` describes its own package to us in variables that ring's build script watches.
 /// Passing them on would rebuild ring, and all that uses it, at every call.
-pub fn cargo() -> Command {
-    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+pub fn cargo_through(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut cargo = Command::new(program);
     for (name, _) in std::env::vars_os() {
         let text = name.to_string_lossy();
         if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {

@@ -33,11 +33,10 @@ pub fn cargo(subcommand: &str, arch: Arch) -> Result<Command> {
         .map(|(folder, name)| format!("--remap-path-prefix={}={name}", folder.display()));
     let flags = ["-Clink-self-contained=no", "-Ctarget-feature=+crt-static"].map(String::from);
 
-    let mut cargo = Command::new(zig.join("bin/cargo-zigbuild"));
+    let mut cargo = shell::cargo_through(zig.join("bin/cargo-zigbuild"));
     cargo
         .args([subcommand, "--locked", "--target", arch.rust_target()])
         .arg("-Zbuild-std=std,panic_abort")
-        .current_dir(shell::root())
         .env("RUSTC_BOOTSTRAP", "1")
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", build::rust_src()?)
         .env("CARGO_TARGET_DIR", target_dir())

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use super::debian::{Archive, cached};
 use super::kernel::Kernel;
 use super::machine::{Cpu, Machine};
+use crate::lab::tools::PROGRAMS;
 use crate::shell;
 
 /// An x86-64 guest, which borrows this machine's programs.
@@ -18,8 +19,8 @@ pub fn pc(kernel: Kernel, memory_mb: u32) -> Result<Machine> {
     );
     shell::require(
         &[
-            LAB_TOOLS,
-            &[("qemu-system-x86_64", "qemu-system-x86"), CPIO],
+            PROGRAMS,
+            &[("qemu-system-x86_64", "qemu-system-x86"), CPIO, WIREGUARD],
         ]
         .concat(),
     )?;
@@ -47,7 +48,12 @@ pub fn arm() -> Result<Machine> {
             "mount",
             "util-linux",
         ];
-        packages.extend(LAB_TOOLS.iter().map(|(_, package)| package));
+        packages.extend(
+            PROGRAMS
+                .iter()
+                .chain([&WIREGUARD])
+                .map(|(_, package)| package),
+        );
         Archive::open("arm64")?.unpack_with_dependencies(&packages, root)?;
         for folder in ["dev", "proc", "run", "sys", "tmp", "var"] {
             fs::create_dir_all(root.join(folder))?;
@@ -63,12 +69,6 @@ pub fn arm() -> Result<Machine> {
     })
 }
 
-const LAB_TOOLS: &[(&str, &str)] = &[
-    ("ip", "iproute2"),
-    ("nft", "nftables"),
-    ("bpftool", "bpftool"),
-    ("wg", "wireguard-tools"),
-    ("ethtool", "ethtool"),
-];
-
+/// For the tests that only guests can run.
+const WIREGUARD: (&str, &str) = ("wg", "wireguard-tools");
 const CPIO: (&str, &str) = ("cpio", "cpio");
