@@ -91,7 +91,8 @@ pub fn judge(console: &str) -> Result<()> {
 
 const KERNEL_TROUBLE: [&str; 4] = ["Kernel panic", "BUG: ", "WARNING: CPU", "Out of memory: "];
 /// Level 5 shows warnings. Self-tests and mitigations only slow an emulated guest down.
-const KERNEL_FLAGS: &str = "loglevel=5 panic=-1 mitigations=off cryptomgr.notests";
+/// The timer check panics when the host is busy.
+const KERNEL_FLAGS: &str = "loglevel=5 panic=-1 mitigations=off cryptomgr.notests no_timer_check";
 const SHARE: &str = "security_model=none,readonly=on,multidevs=remap";
 
 #[cfg(test)]
