@@ -61,7 +61,7 @@ pub struct SessionEntry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NodeEntry {
     pub name: [u8; 64],
-    /// `up`, `down`, `untried` or `retired`.
+    /// `up`, `failing`, `down`, `untried` or `retired`.
     pub state: [u8; 8],
     pub sessions: u64,
     pub idle_sessions: u64,

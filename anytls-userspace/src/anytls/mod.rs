@@ -20,4 +20,6 @@ pub use error::Error;
 pub use examine::{Step, examine};
 pub use flow::{Destination, Endpoint, Flow, Sharing, Spliced};
 pub use pool::{Dialer, Failure, NodeReport, Patience, SessionReport};
+#[cfg(test)]
+pub use transport::SocketId;
 pub use transport::{BoxFuture, Connector, Resolver, TlsConnector, client_config, system_roots};

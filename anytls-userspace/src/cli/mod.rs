@@ -1,6 +1,9 @@
 //! The command line.
 
+mod devices;
 mod doctor;
+mod flows;
+mod layout;
 mod status;
 
 use std::io::{self, Write};
@@ -8,16 +11,29 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 use crate::control::{self, InstanceLock, Request};
 use crate::daemon::{self, Setup};
-use crate::text::Printable;
+use crate::text::{self, Printable};
 use crate::{datapath, logging};
 
 /// An eBPF-assisted transparent AnyTLS proxy for routers
 #[derive(Parser)]
-#[command(name = "anytls-gateway", version)]
+#[command(
+    name = "anytls-gateway",
+    version,
+    after_help = "\
+Examples:
+  anytls-gateway check -c config.yaml    validate a config
+  anytls-gateway run -c config.yaml      run it
+  anytls-gateway status --watch          is it healthy?
+  anytls-gateway flows --sort bytes      who is using it?
+  anytls-gateway doctor                  why does it not work?
+
+Colours are used only on a terminal, and never if NO_COLOR is set."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -29,17 +45,31 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the gateway in the foreground; SIGHUP reloads, SIGTERM stops
+    #[command(after_help = "Example:\n  anytls-gateway run -c config.yaml")]
     Run(ConfigFile),
     /// Validate a config file, without root or a network
+    #[command(
+        after_help = "Example:\n  anytls-gateway check -c config.yaml && anytls-gateway reload"
+    )]
     Check(ConfigFile),
-    /// Show what the running gateway is doing
+    /// Show what the running gateway is doing, and check it for leaks
     Status(status::Options),
+    /// List the flows that the gateway carries, or close some
+    Flows(Box<flows::Options>),
+    /// Show each LAN device's traffic, direct and proxied
+    Devices(devices::Options),
     /// Make the running gateway read its config again; open flows continue
     Reload,
     /// Remove all kernel state that a stopped gateway has left, lifting `on-failure: block`
     Cleanup,
     /// Check this system and each node, and say how to fix what fails
     Doctor(doctor::Options),
+    /// Print a completion script for a shell
+    #[command(after_help = "\
+Examples:
+  source <(anytls-gateway completions bash)
+  anytls-gateway completions fish > ~/.config/fish/completions/anytls-gateway.fish")]
+    Completions { shell: Shell },
 }
 
 #[derive(Args)]
@@ -61,6 +91,9 @@ pub fn main() -> ExitCode {
         Command::Run(file) => run(&file.path, &socket),
         Command::Check(file) => check(out, &file.path),
         Command::Status(options) => status::run(out, &socket, &options),
+        Command::Flows(options) => flows::run(out, &socket, &options),
+        Command::Devices(options) => devices::run(out, &socket, &options),
+        Command::Completions { shell } => completions(out, shell),
         Command::Reload => reload(out, &socket),
         Command::Cleanup => cleanup(out, &socket),
         Command::Doctor(options) => doctor::run(out, &options),
@@ -119,6 +152,14 @@ fn cleanup(out: &mut impl Write, socket: &Path) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn completions(out: &mut impl Write, shell: Shell) -> Result<ExitCode> {
+    // The generator panics if a write fails, as one to a closed pipe does.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "anytls-gateway", &mut script);
+    out.write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
+}
+
 fn print_warnings(out: &mut impl Write, warnings: &[String]) -> io::Result<()> {
     warnings
         .iter()
@@ -126,5 +167,6 @@ fn print_warnings(out: &mut impl Write, warnings: &[String]) -> io::Result<()> {
 }
 
 fn print_json(out: &mut impl Write, value: &impl serde::Serialize) -> Result<()> {
-    Ok(writeln!(out, "{}", serde_json::to_string_pretty(value)?)?)
+    let json = serde_json::to_string_pretty(value)?;
+    Ok(writeln!(out, "{}", text::inert_json(&json))?)
 }

@@ -79,4 +79,8 @@ impl Mode {
         ("global", Self::Global),
         ("direct", Self::Direct),
     ];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].0
+    }
 }

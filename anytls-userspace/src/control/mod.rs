@@ -1,5 +1,9 @@
 //! How people and programs look at the running daemon and steer it.
 
+mod audit;
+mod devices;
+mod flows;
+mod process;
 mod publish;
 mod socket;
 mod status;
@@ -7,14 +11,19 @@ mod status;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
+pub use audit::Audit;
+pub use devices::DeviceStatus;
+pub use flows::FlowStatus;
 pub use publish::publish;
 pub use socket::{DEFAULT_SOCKET, InstanceLock, ask, listen, serve};
-pub use status::Status;
+pub use status::{NodeState, NodeStatus, Status};
 
 use crate::datapath::Datapath;
+use crate::flows::Flows;
 use crate::outbound::Outbounds;
 use crate::route::Routing;
 use crate::stats::Counters;
@@ -23,6 +32,7 @@ use crate::stats::Counters;
 pub struct Gateway {
     pub started: Instant,
     pub counters: Arc<Counters>,
+    pub flows: Arc<Flows>,
     pub outbounds: Arc<Outbounds>,
     pub routing: Arc<Routing>,
     /// Absent without a `lan` section.
@@ -39,17 +49,45 @@ pub type ReloadReply = oneshot::Sender<Result<Vec<String>, String>>;
 pub enum Request {
     /// Answered with a [`Status`].
     Status,
+    /// Answered with one look of an [`Audit`].
+    Audit,
+    /// Answered with a list of [`DeviceStatus`].
+    Devices,
+    /// Answered with a list of [`FlowStatus`].
+    Flows,
+    /// Answered with those of the ids that were open.
+    CloseFlows(Vec<u64>),
     /// Answered with the new config's warnings.
     Reload,
 }
 
 impl Gateway {
-    async fn answer(&self, request: Request) -> Result<serde_json::Value, String> {
-        let answer = match request {
-            Request::Status => serde_json::to_value(self.status()),
-            Request::Reload => serde_json::to_value(self.reload().await?),
-        };
-        answer.map_err(|error| error.to_string())
+    async fn answer(self: &Arc<Self>, request: Request) -> Result<Vec<u8>, String> {
+        match request {
+            Request::Status => self.aside(|it| encode(it.status())).await?,
+            Request::Audit => {
+                self.aside(|it| encode(it.audit().map_err(|error| format!("{error:#}"))?))
+                    .await?
+            }
+            Request::Devices => self.aside(|it| encode(it.devices())).await?,
+            Request::Flows => self.aside(|it| encode(it.list_flows())).await?,
+            Request::CloseFlows(ids) => encode(self.close_flows(&ids)),
+            Request::Reload => encode(self.reload().await?),
+        }
+    }
+
+    /// Runs slow work away from the threads that relay, one piece at a time.
+    async fn aside<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> Result<T, String> {
+        static TURN: Semaphore = Semaphore::const_new(1);
+        let (turn, gateway) = (TURN.acquire().await, self.clone());
+        let done = spawn_blocking(move || {
+            let _turn = turn;
+            work(&gateway)
+        });
+        done.await.map_err(|error| error.to_string())
     }
 
     async fn reload(&self) -> Result<Vec<String>, String> {
@@ -60,4 +98,9 @@ impl Gateway {
             .await
             .unwrap_or_else(|_| Err("the daemon is stopping".into()))
     }
+}
+
+/// A successful answer, as it goes over the socket.
+fn encode(answer: impl Serialize) -> Result<Vec<u8>, String> {
+    serde_json::to_vec(&Ok::<_, ()>(answer)).map_err(|error| error.to_string())
 }

@@ -1,28 +1,33 @@
-//! Keeps the BPF maps in step with the daemon.
+//! Keeps the rates and the BPF maps in step with the daemon.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anytls_common::stats::SessionEntry;
-use tokio::time::MissedTickBehavior;
+use anytls_common::stats::{NodeEntry, SessionEntry};
+use tokio::time::{Instant, MissedTickBehavior};
 use tracing::warn;
 
 use super::Gateway;
-use super::status::milliseconds;
-use crate::anytls::SessionReport;
+use super::status::{NodeState, milliseconds};
+use crate::anytls::{NodeReport, SessionReport};
 use crate::text::c_field;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
 pub async fn publish(gateway: Arc<Gateway>) {
-    let Some(datapath) = &gateway.datapath else {
-        return;
-    };
     let mut ticks = tokio::time::interval(INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut endpoints = Vec::new();
     loop {
         ticks.tick().await;
+        let stats = gateway.counters.snapshot();
+        gateway
+            .counters
+            .rates
+            .sample(Instant::now(), stats.bytes_up, stats.bytes_down);
+        let Some(datapath) = &gateway.datapath else {
+            continue;
+        };
         let known = gateway.outbounds.endpoints();
         if known != endpoints {
             if let Err(error) = datapath.set_node_endpoints(&known) {
@@ -33,15 +38,36 @@ pub async fn publish(gateway: Arc<Gateway>) {
         let dialers = gateway.outbounds.dialers();
         let sessions = dialers.iter().flat_map(|dialer| dialer.sessions());
         let sessions: Vec<_> = sessions
-            .map(|session| (session.id, entry(&session)))
+            .map(|session| (session.id, session_entry(&session)))
             .collect();
-        if let Err(error) = datapath.publish(&gateway.counters.snapshot(), &sessions) {
+        let nodes: Vec<_> = dialers.iter().map(|it| node_entry(&it.report())).collect();
+        let published = datapath.publish(&stats, &sessions);
+        if let Err(error) = published.and(datapath.publish_nodes(&nodes)) {
             warn!("cannot update the counters' maps: {error:#}");
         }
     }
 }
 
-fn entry(session: &SessionReport) -> SessionEntry {
+fn node_entry(node: &NodeReport) -> NodeEntry {
+    let error = node.last_failure.as_ref().map(|(_, it)| it.to_string());
+    NodeEntry {
+        name: c_field(&node.name),
+        state: c_field(NodeState::of(node).name()),
+        sessions: node.sessions as u64,
+        idle_sessions: node.idle_sessions as u64,
+        active_streams: node.streams as u64,
+        dials_in_flight: node.dials_in_flight as u64,
+        waiting_flows: node.waiting_flows as u64,
+        bytes_up: node.bytes_up,
+        bytes_down: node.bytes_down,
+        round_trip_us: node
+            .round_trip
+            .map_or(0, |time| time.as_micros().try_into().unwrap_or(u64::MAX)),
+        last_error: c_field(&error.unwrap_or_default()),
+    }
+}
+
+fn session_entry(session: &SessionReport) -> SessionEntry {
     let socket = session.socket;
     SessionEntry {
         node: c_field(&session.node),

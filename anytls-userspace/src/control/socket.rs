@@ -104,7 +104,7 @@ pub async fn serve(listener: UnixListener, gateway: Arc<Gateway>) {
     }
 }
 
-async fn attend(mut stream: UnixStream, gateway: &Gateway) -> Result<()> {
+async fn attend(mut stream: UnixStream, gateway: &Arc<Gateway>) -> Result<()> {
     // The file's mode says the same, but only from a moment after it was made.
     if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
         bail!("refused another user");
@@ -119,11 +119,8 @@ async fn attend(mut stream: UnixStream, gateway: &Gateway) -> Result<()> {
         Ok(request) => gateway.answer(request).await,
         Err(_) => Err("the daemon does not know this request; is it an older version?".into()),
     };
-    Ok(timeout(
-        CLIENT_LIMIT,
-        stream.write_all(&serde_json::to_vec(&answer)?),
-    )
-    .await??)
+    let answer = answer.or_else(|error| serde_json::to_vec(&Err::<(), _>(error)))?;
+    Ok(timeout(CLIENT_LIMIT, stream.write_all(&answer)).await??)
 }
 
 /// Puts a request to the running daemon.

@@ -7,8 +7,12 @@ use anytls_common::stats::Stats;
 use serde::{Deserialize, Serialize};
 
 use super::Gateway;
+use super::devices::{self, DeviceStatus};
+use super::process::Process;
 use crate::anytls::{NodeReport, SessionReport};
-use crate::datapath::{self, Interface};
+use crate::config::Mode;
+use crate::datapath::{self, Datapath, Interface};
+use crate::stats::Rate;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -16,8 +20,14 @@ pub struct Status {
     pub uptime_seconds: u64,
     #[serde(flatten)]
     pub stats: Stats,
+    #[serde(flatten)]
+    pub rate: Rate,
+    pub mode: Mode,
+    pub open_flows: usize,
+    pub process: Process,
     pub interfaces: Vec<Interface>,
     pub nodes: Vec<NodeStatus>,
+    pub devices: Vec<DeviceStatus>,
     pub session_list: Vec<SessionStatus>,
     pub datapath: Option<datapath::Counters>,
 }
@@ -25,6 +35,7 @@ pub struct Status {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NodeStatus {
     pub name: String,
+    pub state: NodeState,
     pub sessions: usize,
     pub idle_sessions: usize,
     pub active_streams: usize,
@@ -38,6 +49,44 @@ pub struct NodeStatus {
     pub down: bool,
     /// Changed or removed by a reload, and still draining.
     pub retired: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeState {
+    Untried,
+    Up,
+    /// The last thing that happened to it was a failure.
+    Failing,
+    Down,
+    Retired,
+}
+
+impl NodeState {
+    pub(super) fn of(report: &NodeReport) -> Self {
+        let last_failure = report.last_failure.as_ref().map(|(at, _)| *at);
+        if report.retired {
+            Self::Retired
+        } else if report.down {
+            Self::Down
+        } else if last_failure > report.last_success {
+            Self::Failing
+        } else if report.last_success.is_some() {
+            Self::Up
+        } else {
+            Self::Untried
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Untried => "untried",
+            Self::Up => "up",
+            Self::Failing => "failing",
+            Self::Down => "down",
+            Self::Retired => "retired",
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,6 +104,7 @@ pub struct SessionStatus {
 }
 
 impl Gateway {
+    /// It blocks.
     pub(super) fn status(&self) -> Status {
         let dialers = self.outbounds.dialers();
         let datapath = self.datapath.as_deref();
@@ -62,9 +112,10 @@ impl Gateway {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: self.started.elapsed().as_secs(),
             stats: self.counters.snapshot(),
-            interfaces: datapath
-                .map(datapath::Datapath::interfaces)
-                .unwrap_or_default(),
+            rate: self.counters.rates.get(),
+            mode: self.routing.router().mode(),
+            open_flows: self.flows.count(),
+            interfaces: datapath.map(Datapath::interfaces).unwrap_or_default(),
             nodes: dialers
                 .iter()
                 .map(|dialer| dialer.report().into())
@@ -75,7 +126,16 @@ impl Gateway {
                 .map(Into::into)
                 .collect(),
             datapath: datapath.and_then(|datapath| datapath.counters().ok()),
+            // Last, as they are slow, and the counts above should be of one moment.
+            process: Process::measure(),
+            devices: self.devices(),
         }
+    }
+
+    /// It blocks.
+    pub(super) fn devices(&self) -> Vec<DeviceStatus> {
+        let addresses = self.datapath.as_deref().map(Datapath::devices);
+        devices::summarise(addresses.unwrap_or_default())
     }
 }
 
@@ -83,6 +143,7 @@ impl From<NodeReport> for NodeStatus {
     fn from(report: NodeReport) -> Self {
         Self {
             name: report.name.to_string(),
+            state: NodeState::of(&report),
             sessions: report.sessions,
             idle_sessions: report.idle_sessions,
             active_streams: report.streams,

@@ -142,6 +142,7 @@ impl Daemon {
         let gateway = Arc::new(Gateway {
             started: Instant::now(),
             counters,
+            flows: inbound.flows.clone(),
             outbounds,
             routing,
             datapath,

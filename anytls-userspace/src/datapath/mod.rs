@@ -24,6 +24,7 @@ mod tasks;
 mod udp;
 mod veth;
 
+use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 
@@ -134,6 +135,16 @@ impl Datapath {
     /// Fills `anytls_stats` and `anytls_sessions`.
     pub fn publish(&self, stats: &Stats, sessions: &[(u64, SessionEntry)]) -> Result<()> {
         self.published.lock().write(stats, sessions)
+    }
+
+    /// What the kernel has in `anytls_stats`, and the keys of `anytls_sessions`.
+    pub fn read_back(&self) -> Result<(Stats, HashSet<u64>)> {
+        self.published.lock().read_back()
+    }
+
+    /// Runs `work` in the private namespace, where the clients' sockets are. It blocks.
+    pub fn in_namespace<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        self.supervisor.lock().namespace.enter(work)
     }
 
     /// Fills `anytls_nodes`.

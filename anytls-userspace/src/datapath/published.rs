@@ -35,6 +35,12 @@ impl Published {
         self.sessions.replace(sessions.iter().copied())
     }
 
+    pub fn read_back(&self) -> Result<(Stats, HashSet<u64>)> {
+        let stats = self.stats.get(&0, 0).context("cannot read anytls_stats")?;
+        let ids: Result<_, _> = self.sessions.map.keys().collect();
+        Ok((stats, ids.context("cannot read anytls_sessions")?))
+    }
+
     pub fn write_nodes(&mut self, nodes: &[NodeEntry]) -> Result<()> {
         self.nodes.replace((0..).zip(nodes.iter().copied()))
     }

@@ -38,7 +38,7 @@ pub struct Interface {
 
 pub struct Supervisor {
     object: Object,
-    namespace: Namespace,
+    pub(super) namespace: Namespace,
     /// The programs take the daemon for gone once this is closed.
     alive: Option<Socket>,
     host: Netlink,

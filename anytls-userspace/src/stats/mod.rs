@@ -1,6 +1,7 @@
 //! The daemon's counters. Every view (BPF maps, `status`) is a snapshot of these.
 
 mod histogram;
+mod rates;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use parking_lot::Mutex;
 use portable_atomic::AtomicU64;
 
 pub use histogram::Histogram;
+pub use rates::{Rate, Rates};
 
 #[derive(Debug, Default)]
 pub struct Counters {
@@ -36,6 +38,8 @@ pub struct Counters {
     pub dial_time: Histogram,
     /// From a client's first byte to the first one that a node brings back.
     pub first_byte_time: Histogram,
+    /// Of `bytes_up` and `bytes_down`.
+    pub rates: Rates,
 }
 
 impl Counters {

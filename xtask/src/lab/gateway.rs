@@ -103,10 +103,13 @@ impl Gateway {
         self.cli(&["reload"])
     }
 
-    /// What `status --json` prints, whatever its audit makes of it.
+    /// What `status --json` prints, without waiting for an audit.
     #[track_caller]
     pub fn status(&self) -> Value {
-        let output = self.command().args(["status", "--json"]).output();
+        let output = self
+            .command()
+            .args(["status", "--json", "--no-audit"])
+            .output();
         let output = output.expect("a gateway binary");
         let complaint = String::from_utf8_lossy(&output.stderr);
         serde_json::from_slice(&output.stdout)

@@ -25,12 +25,16 @@ pub struct Process {
 
 impl Process {
     /// Starts a command from [`Host::command`](super::Host::command), with its output as the log.
-    pub fn spawn(mut command: Command) -> Self {
+    pub fn spawn(command: Command) -> Self {
+        Self::spawn_with_input(command, Stdio::null())
+    }
+
+    pub fn spawn_with_input(mut command: Command, input: Stdio) -> Self {
         let name = command.get_program().display().to_string();
         let dir = scratch::dir();
         let log = File::create(dir.path().join("log")).expect("a log file");
         command
-            .stdin(Stdio::null())
+            .stdin(input)
             .stderr(log.try_clone().expect("a spare descriptor"))
             .stdout(log);
         let child = spawn_on_lasting_thread(command)

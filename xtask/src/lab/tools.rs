@@ -20,6 +20,7 @@ pub const PROGRAMS: &[(&str, &str)] = &[
     ("ethtool", "ethtool"),
     ("nsenter", "util-linux"),
     ("curl", "curl"),
+    ("script", "bsdutils"),
     ("dnsmasq", "dnsmasq-base"),
 ];
 

@@ -15,6 +15,7 @@ mod recovery;
 mod reload;
 mod streams;
 mod support;
+mod terminal;
 mod tls;
 mod udp;
 mod vm_only;

@@ -1,0 +1,73 @@
+//! Open flows, as `flows --json` prints them.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use super::Gateway;
+use crate::config::Network;
+use crate::flows::{Door, Record};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FlowStatus {
+    pub id: u64,
+    pub inbound: Door,
+    pub network: String,
+    pub source: SocketAddr,
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    pub name: Option<String>,
+    /// Without its target, which is `exit`.
+    pub rule: Option<String>,
+    pub exit: String,
+    pub node: Option<String>,
+    pub session: Option<u64>,
+    pub bytes_up: u64,
+    pub bytes_down: u64,
+    pub age_seconds: u64,
+}
+
+impl Gateway {
+    pub(super) fn list_flows(&self) -> Vec<FlowStatus> {
+        self.flows.all().iter().map(|it| (&**it).into()).collect()
+    }
+
+    /// Returns those that were still open.
+    pub(super) fn close_flows(&self, ids: &[u64]) -> Vec<u64> {
+        let close = |id: &u64| self.flows.get(*id).inspect(|flow| flow.close()).is_some();
+        ids.iter().copied().filter(close).collect()
+    }
+}
+
+impl From<&Record> for FlowStatus {
+    fn from(record: &Record) -> Self {
+        let flow = &record.description;
+        let (node, session) = record.seat().unzip();
+        Self {
+            id: record.id,
+            inbound: flow.door,
+            network: network_name(flow.network).into(),
+            source: flow.source,
+            address: flow.address,
+            port: flow.port,
+            name: flow.name.as_deref().map(Into::into),
+            rule: flow.rule.as_ref().map(|rule| match &*rule.payload {
+                "" => rule.kind.into(),
+                payload => format!("{},{payload}", rule.kind),
+            }),
+            exit: flow.exit.to_string(),
+            node: node.as_deref().map(Into::into),
+            session,
+            bytes_up: record.bytes_up.get(),
+            bytes_down: record.bytes_down.get(),
+            age_seconds: record.opened.elapsed().as_secs(),
+        }
+    }
+}
+
+pub(super) fn network_name(network: Network) -> &'static str {
+    match network {
+        Network::Tcp => "tcp",
+        Network::Udp => "udp",
+    }
+}
