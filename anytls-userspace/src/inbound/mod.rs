@@ -4,6 +4,8 @@ mod acceptor;
 mod admission;
 mod choice;
 mod client;
+#[cfg(test)]
+mod steady_state;
 mod tcp;
 mod udp;
 

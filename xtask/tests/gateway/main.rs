@@ -3,6 +3,7 @@
 mod cold_start;
 mod counters;
 mod demo;
+mod doctor;
 mod failure;
 mod household;
 mod interfaces;

@@ -1,5 +1,6 @@
 //! A dialer, its server and its clients, all in memory, for tests on a paused clock.
 
+mod mirror;
 mod pipe;
 mod server;
 
@@ -10,6 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
+pub use mirror::Mirror;
 pub use server::{Connection, DIAL_TIME, FLOOD_BYTES, Mood, Server, flood_byte, port};
 
 use super::wire::address::Address;

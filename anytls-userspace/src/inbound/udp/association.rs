@@ -117,13 +117,7 @@ impl Association {
             } else {
                 Sharing::Alone
             };
-            let endpoint = StreamEnd {
-                association: self.clone(),
-                sink: DatagramSink::new(&counters.buffered_bytes),
-                replies: replies.clone(),
-                counters: counters.clone(),
-                shut: false,
-            };
+            let endpoint = self.stream_end(replies.clone(), counters);
             let flow = Flow {
                 endpoint: Box::new(listed.meter(endpoint, 0)),
                 destination: Destination::Udp(first),
@@ -152,6 +146,20 @@ impl Association {
                 state.ended = true;
                 return;
             }
+        }
+    }
+
+    pub fn stream_end<R: Replies>(
+        self: &Arc<Self>,
+        replies: R,
+        counters: &Arc<Counters>,
+    ) -> impl Endpoint + use<R> {
+        StreamEnd {
+            association: self.clone(),
+            sink: DatagramSink::new(&counters.buffered_bytes),
+            replies,
+            counters: counters.clone(),
+            shut: false,
         }
     }
 

@@ -1,6 +1,6 @@
 //! UDP flows: each datagram finds its association, or starts one.
 
-mod association;
+pub(super) mod association;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
