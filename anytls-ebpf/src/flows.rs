@@ -11,6 +11,9 @@ use crate::packet::{Direction, FIN, Packet, RST};
 use crate::published::ON_DEMAND;
 
 const E2BIG: i32 = 7;
+/// A reset after this much silence, such as keepalive's last word, may not reach its device. The
+/// flow is kept, or what the device sends on waking would leave through the WAN.
+const ASLEEP_TICKS: u32 = 20;
 
 #[btf_map(name = "anytls_tcp")]
 static TCP_FLOWS: HashMap<FlowKey, Flow, MAX_FLOWS, ON_DEMAND> = HashMap::new();
@@ -84,8 +87,9 @@ pub fn forget_tcp(key: &FlowKey) {
 #[inline(always)]
 pub fn track_tcp(packet: &Packet, entry: &mut Entry, way: Direction, now: u32) {
     let flow = &mut *entry.flow;
+    let may_be_asleep = way == Direction::ToClient && flow.idle(now) >= ASLEEP_TICKS;
     flow.seen = now;
-    if packet.tcp_flags & (FIN | RST) == 0 {
+    if packet.tcp_flags & (FIN | RST) == 0 || (may_be_asleep && packet.tcp_flags & RST != 0) {
         return;
     }
     match way {

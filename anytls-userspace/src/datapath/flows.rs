@@ -74,7 +74,10 @@ impl Flows {
     }
 
     pub fn expire(&mut self) {
-        let now = now();
+        self.expire_at(now());
+    }
+
+    fn expire_at(&mut self, now: u32) {
         let is_crowded = self.tcp.keys().take(MAX_FLOWS).count() > MAX_FLOWS / 2;
         let tcp_limit = if is_crowded {
             CROWDED_TCP_IDLE_TICKS
@@ -154,6 +157,48 @@ mod tests {
         assert_eq!(IpAddr::from(reply.client), IpAddr::from([192, 0, 2, 7]));
         assert_eq!(IpAddr::from(reply.remote), IpAddr::from([203, 0, 113, 9]));
         assert_eq!((reply.client_port, reply.remote_port), (2701, 4000));
+    }
+
+    #[test]
+    #[ignore = "needs root: `cargo xtask test` runs it"]
+    fn silent_flows_expire_and_tcp_ones_sooner_in_a_crowd() {
+        let mut flows = Flows::new(&mut Object::load().unwrap()).unwrap();
+        let now = 1_000_000;
+        let add = |table: &mut Table, client_port, idle: u32| {
+            let key = FlowKey {
+                client_port,
+                ..FlowKey::default()
+            };
+            table
+                .insert(
+                    key,
+                    Flow {
+                        seen: now - idle,
+                        ..Flow::default()
+                    },
+                    0,
+                )
+                .unwrap();
+        };
+        let ports = |table: &Table| -> BTreeSet<u16> {
+            entries(table).map(|(key, _)| key.client_port).collect()
+        };
+        for (port, idle) in [(1, UDP_IDLE_TICKS), (2, 3600), (3, TCP_IDLE_TICKS + 1)] {
+            add(&mut flows.tcp, port, idle);
+            add(&mut flows.udp, port, idle);
+        }
+        flows.expire_at(now);
+        assert_eq!(
+            (ports(&flows.tcp), ports(&flows.udp)),
+            ([1, 2].into(), [1].into())
+        );
+
+        for port in (10..).take(MAX_FLOWS / 2) {
+            add(&mut flows.tcp, port, 0);
+        }
+        flows.expire_at(now);
+        let left = ports(&flows.tcp);
+        assert!(left.len() == MAX_FLOWS / 2 + 1 && !left.contains(&2));
     }
 
     #[test]

@@ -16,6 +16,7 @@ mod recovery;
 mod reload;
 mod streams;
 mod support;
+mod tables;
 mod terminal;
 mod tls;
 mod udp;

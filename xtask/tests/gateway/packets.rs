@@ -1,6 +1,5 @@
 //! Packets of awkward shapes: fragments, merged datagrams, ICMP errors and broken headers.
 
-use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use nix::sys::socket::{setsockopt, sockopt};
@@ -146,56 +145,6 @@ fn the_plain_redirect_carries_the_same_traffic() {
         sent[0]["stats64"]["tx"]["bytes"].as_u64() > Some(600_000),
         "{sent}"
     );
-}
-
-#[test]
-fn each_devices_traffic_is_counted_by_the_way_it_went() {
-    let home = Home::new(Attach::Preferred);
-    let lan = &home.lab.lan;
-    let _gateway = home.start();
-    lan.udp_echo(ORIGIN.v4, 100).unwrap();
-    lan.udp_echo(ORIGIN_B.v4, 1000).unwrap();
-    let devices = home.lab.router.bpf_map("anytls_traffic");
-    let [device] = &devices[..] else {
-        panic!("{devices:?}")
-    };
-    let total = |name: &str| -> u64 {
-        let cpus = device["values"].as_array().unwrap().iter();
-        cpus.map(|cpu| cpu["value"][name].as_u64().unwrap()).sum()
-    };
-    let totals = ["proxied_up", "proxied_down", "direct_up", "direct_down"].map(total);
-    assert_eq!(totals, [142, 142, 1042, 1042]);
-}
-
-#[test]
-fn a_full_flow_table_refuses_new_connections_and_keeps_the_old() {
-    let home = Home::new(Attach::Preferred);
-    let Lab { lan, router, .. } = &home.lab;
-    let gateway = home.start();
-    let mut old = lan.echo(ORIGIN.v4).unwrap();
-    let mut batch = String::new();
-    let zeros = |count| " 0".repeat(count);
-    for [high, low] in (1..32_768_u16).map(u16::to_be_bytes) {
-        let entry = format!("key {high} {low}{} value{}", zeros(38), zeros(28));
-        writeln!(
-            batch,
-            "map update pinned /sys/fs/bpf/anytls/anytls_tcp {entry}"
-        )
-        .unwrap();
-    }
-    router.sh(&format!(
-        "bpftool batch file {}",
-        home.lab.write("batch", batch).display()
-    ));
-
-    assert!(lan.echo(ORIGIN.v4).is_err());
-    assert!(
-        gateway
-            .wait_log("table of TCP flows is full")
-            .starts_with("WARN")
-    );
-    echo_on(&mut old, 1000).unwrap();
-    assert_route(lan, ORIGIN_B, Route::Direct);
 }
 
 fn send_raw(host: &Host, to: IpAddr, packets: &[Vec<u8>]) {
