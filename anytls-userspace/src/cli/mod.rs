@@ -2,6 +2,7 @@
 
 mod devices;
 mod doctor;
+mod explain;
 mod flows;
 mod layout;
 mod status;
@@ -15,9 +16,11 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::control::{self, InstanceLock, Request};
-use crate::daemon::{self, Setup};
+use crate::daemon::{self, NameKeeper, Setup};
 use crate::text::{self, Printable};
 use crate::{datapath, logging};
+
+const DEFAULT_CONFIG: &str = "/etc/anytls-gateway/config.yaml";
 
 /// An eBPF-assisted transparent AnyTLS proxy for routers
 #[derive(Parser)]
@@ -64,6 +67,12 @@ enum Command {
     Cleanup,
     /// Check this system and each node, and say how to fix what fails
     Doctor(doctor::Options),
+    /// Show which rule a flow would meet, where it would go, and who decides
+    #[command(after_help = "\
+Examples:
+  anytls-gateway explain example.org
+  anytls-gateway explain 203.0.113.7:53 --udp --from 192.168.1.20")]
+    Explain(explain::Options),
     /// Print a completion script for a shell
     #[command(after_help = "\
 Examples:
@@ -79,7 +88,7 @@ struct ConfigFile {
         short = 'c',
         long = "config",
         value_name = "FILE",
-        default_value = "/etc/anytls-gateway/config.yaml"
+        default_value = DEFAULT_CONFIG
     )]
     path: PathBuf,
 }
@@ -94,6 +103,7 @@ pub fn main() -> ExitCode {
         Command::Flows(options) => flows::run(out, &socket, &options),
         Command::Devices(options) => devices::run(out, &socket, &options),
         Command::Completions { shell } => completions(out, shell),
+        Command::Explain(options) => explain::run(out, &socket, &options),
         Command::Reload => reload(out, &socket),
         Command::Cleanup => cleanup(out, &socket),
         Command::Doctor(options) => doctor::run(out, &options),
@@ -142,6 +152,7 @@ fn reload(out: &mut impl Write, socket: &Path) -> Result<ExitCode> {
 
 fn cleanup(out: &mut impl Write, socket: &Path) -> Result<ExitCode> {
     let _lock = InstanceLock::take(socket)?;
+    let _ = std::fs::remove_file(NameKeeper::path(socket));
     match datapath::cleanup()? {
         0 => writeln!(out, "nothing was left in the kernel")?,
         _ => writeln!(

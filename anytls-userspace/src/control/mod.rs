@@ -2,6 +2,7 @@
 
 mod audit;
 mod devices;
+mod explain;
 mod flows;
 mod process;
 mod publish;
@@ -25,7 +26,7 @@ pub use status::{NodeState, NodeStatus, Status};
 use crate::datapath::Datapath;
 use crate::flows::Flows;
 use crate::outbound::Outbounds;
-use crate::route::Routing;
+use crate::route::{Question, Routing};
 use crate::stats::Counters;
 
 /// The running daemon, as every view of it sees it.
@@ -59,6 +60,8 @@ pub enum Request {
     CloseFlows(Vec<u64>),
     /// Answered with the new config's warnings.
     Reload,
+    /// Answered with an [`Explanation`](crate::route::Explanation).
+    Explain(Question),
 }
 
 impl Gateway {
@@ -72,6 +75,7 @@ impl Gateway {
             Request::Devices => self.aside(|it| encode(it.devices())).await?,
             Request::Flows => self.aside(|it| encode(it.list_flows())).await?,
             Request::CloseFlows(ids) => encode(self.close_flows(&ids)),
+            Request::Explain(question) => self.aside(|it| encode(it.explain(question))).await?,
             Request::Reload => encode(self.reload().await?),
         }
     }

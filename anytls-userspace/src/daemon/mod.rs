@@ -1,5 +1,6 @@
 //! Wires the parts together, and follows signals, reloads and the network until told to stop.
 
+mod names;
 mod process;
 mod setup;
 
@@ -14,6 +15,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, timeout};
 use tracing::{error, info, warn};
 
+pub use names::NameKeeper;
 pub use setup::Setup;
 
 use crate::control::{self, Gateway, InstanceLock, ReloadReply};
@@ -21,7 +23,7 @@ use crate::datapath::Datapath;
 use crate::inbound::Inbound;
 use crate::logging;
 use crate::outbound::{Outbounds, SystemResolver};
-use crate::route::Routing;
+use crate::route::{Router, Routing};
 use crate::stats::Counters;
 
 /// Together these stay under 3 s; procd kills after 5.
@@ -49,7 +51,7 @@ async fn serve(config_path: &Path, socket_path: &Path) -> Result<()> {
     let lock = InstanceLock::take(socket_path)?;
     let listener = control::listen(socket_path, &lock)?;
     let (reloads, mut reload_requests) = mpsc::channel(1);
-    let mut daemon = Daemon::start(config_path, setup, reloads)?;
+    let mut daemon = Daemon::start(config_path, socket_path, setup, reloads)?;
     daemon
         .services
         .spawn(control::serve(listener, daemon.gateway.clone()));
@@ -99,18 +101,25 @@ struct Daemon {
     config_path: PathBuf,
     gateway: Arc<Gateway>,
     inbound: Arc<Inbound>,
+    names: NameKeeper,
     /// Tasks that run for as long as we do.
     services: JoinSet<()>,
 }
 
 impl Daemon {
-    fn start(config_path: &Path, setup: Setup, reloads: mpsc::Sender<ReloadReply>) -> Result<Self> {
+    fn start(
+        config_path: &Path,
+        socket_path: &Path,
+        setup: Setup,
+        reloads: mpsc::Sender<ReloadReply>,
+    ) -> Result<Self> {
         let Setup { config, router, .. } = setup;
         let counters = Arc::new(Counters::default());
         let outbounds = Arc::new(Outbounds::new(counters.clone(), Arc::new(SystemResolver)));
         outbounds.apply(&config);
 
         let routing = Arc::new(Routing::new(router));
+        let names = NameKeeper::restore(routing.clone(), socket_path);
         let (datapath, listeners) = config
             .lan
             .as_ref()
@@ -149,10 +158,12 @@ impl Daemon {
             reloads,
         });
         services.spawn(control::publish(gateway.clone()));
+        services.spawn(names.clone().run());
         Ok(Self {
             config_path: config_path.into(),
             gateway,
             inbound,
+            names,
             services,
         })
     }
@@ -171,9 +182,9 @@ impl Daemon {
                 config.lan.is_some() == datapath.is_some(),
                 "adding or removing `lan` needs a restart"
             );
-            routing.stage(router.into())?;
+            routing.stage(router)?;
             if let Some(Err(error)) = datapath.map(|datapath| datapath.apply(&config)) {
-                routing.stage(routing.router())?;
+                routing.stage(Router::clone(&routing.router()))?;
                 return Err(error);
             }
             Ok((config, warnings))
@@ -199,5 +210,6 @@ impl Daemon {
         if let Some(datapath) = &self.gateway.datapath {
             datapath.stop().await;
         }
+        self.names.save().await;
     }
 }

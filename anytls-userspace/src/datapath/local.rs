@@ -1,7 +1,7 @@
 //! The destinations that are direct whatever the rules say.
 
 use std::collections::HashSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
 use anytls_common::address::{Endpoint, TrieAddress};
@@ -53,6 +53,10 @@ impl LocalPrefixes {
         })
     }
 
+    pub fn contains(&self, address: IpAddr) -> bool {
+        self.stored.iter().any(|prefix| prefix.contains(&address))
+    }
+
     pub fn update(&mut self, network: &Network, lan: &[&Link]) -> Result<()> {
         // Half the map, since new prefixes go in before old ones come out.
         let limit = MAX_LOCAL_PREFIXES / 2;
@@ -98,10 +102,16 @@ fn prefixes(network: &Network, lan: &[&Link]) -> impl Iterator<Item = IpNet> {
     let learned = own
         .chain(routed)
         .filter(|prefix| prefix.prefix_len() >= SHORTEST_PREFIX);
-    NEVER_PUBLIC
-        .iter()
-        .filter_map(|prefix| prefix.parse().ok())
-        .chain(learned)
+    never_public().chain(learned)
+}
+
+fn never_public() -> impl Iterator<Item = IpNet> {
+    NEVER_PUBLIC.iter().filter_map(|prefix| prefix.parse().ok())
+}
+
+/// Whether the address is always direct, on any host.
+pub fn is_never_public(address: IpAddr) -> bool {
+    never_public().any(|prefix| prefix.contains(&address))
 }
 
 /// The nodes' addresses and ports: a device with a client of its own is not tunnelled twice.
@@ -110,6 +120,11 @@ pub struct NodeEndpoints(Mirror<Endpoint, u32>);
 impl NodeEndpoints {
     pub fn new(object: &mut Object) -> Result<Self> {
         Mirror::new(object, "anytls_servers", MAX_NODE_ENDPOINTS).map(Self)
+    }
+
+    pub fn contains(&self, endpoint: SocketAddr) -> bool {
+        let (address, port) = (endpoint.ip().into(), endpoint.port().into());
+        self.0.contains(&Endpoint { address, port })
     }
 
     pub fn replace(&mut self, endpoints: &[SocketAddr]) -> Result<()> {

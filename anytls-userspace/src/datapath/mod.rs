@@ -37,6 +37,7 @@ use tracing::warn;
 
 pub use anytls_common::datapath::Counters;
 pub use devices::{Client, Device};
+pub use local::is_never_public;
 pub use probe::{Finding, probe};
 pub use problem::Problem;
 pub use readiness::readable;
@@ -130,6 +131,11 @@ impl Datapath {
     /// Replaces the set of servers that LAN devices reach directly.
     pub fn set_node_endpoints(&self, endpoints: &[SocketAddr]) -> Result<()> {
         self.node_endpoints.lock().replace(endpoints)
+    }
+
+    /// Whether flows to it are direct whatever the rules say.
+    pub fn is_always_direct(&self, to: SocketAddr) -> bool {
+        self.supervisor.lock().local().contains(to.ip()) || self.node_endpoints.lock().contains(to)
     }
 
     /// Fills `anytls_stats` and `anytls_sessions`.

@@ -78,6 +78,10 @@ impl<K: Pod + Eq + Hash, V: Pod> Mirror<K, V> {
         })
     }
 
+    pub fn contains(&self, key: &K) -> bool {
+        self.keys.contains(key)
+    }
+
     /// Entries beyond the map's capacity are left out.
     pub fn replace(&mut self, entries: impl Iterator<Item = (K, V)> + Clone) -> Result<()> {
         let entries = entries.take(self.capacity);

@@ -158,6 +158,10 @@ impl Supervisor {
         Ok(!failed)
     }
 
+    pub fn local(&self) -> &LocalPrefixes {
+        &self.local
+    }
+
     pub fn stop(&mut self) -> Result<()> {
         self.alive = None;
         if self.on_failure == OnFailure::Direct {

@@ -102,7 +102,7 @@ impl Inbound {
         match outcome {
             Ok(()) => debug!("tcp {source} -> {destination} via {exit}: closed"),
             Err(Failure { error, .. }) => {
-                debug!("tcp {source} -> {destination} via {exit}: {error}")
+                debug!("tcp {source} -> {destination} via {exit}: {error}");
             }
         }
     }

@@ -29,12 +29,21 @@ pub struct Learned {
 pub struct Names(Vec<(Option<Arc<str>>, Instant)>);
 
 impl Learned {
+    pub const LONGEST: Duration = MAX_TTL.saturating_add(MARGIN);
+
     pub fn get(&self, address: IpAddr) -> Option<&Names> {
         self.addresses.get(&address)
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (IpAddr, &Names)> {
         (self.addresses.iter()).map(|(address, names)| (*address, names))
+    }
+
+    /// One of the name's addresses, IPv4 for choice. It looks through them all.
+    pub fn address_of(&self, name: &str) -> Option<IpAddr> {
+        let is_it = |fact| matches!(fact, Fact::Is(known) if known == name);
+        let matching = self.iter().filter(|(_, names)| names.facts().any(is_it));
+        matching.map(|(address, _)| address).min()
     }
 
     /// When an answer with this TTL is forgotten.

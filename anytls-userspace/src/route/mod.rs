@@ -1,6 +1,7 @@
 //! Rule matching, in the daemon and for the kernel. See `docs/routing.md`.
 
 mod data;
+mod explain;
 mod flow;
 mod kernel;
 mod learned;
@@ -8,12 +9,12 @@ mod loader;
 mod matcher;
 mod router;
 mod routing;
+mod saved;
 mod sets;
 #[cfg(test)]
 mod tests;
 
+pub use explain::{Decider, Explanation, Question};
 pub use flow::{Client, Flow};
 pub use router::{Decision, Router};
 pub use routing::Routing;
-
-pub use crate::config::Network;

@@ -1,5 +1,6 @@
 //! One rule set, ready for questions. It never changes: a reload makes another.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,6 +14,9 @@ use crate::config::{Condition, Config, Error, Mode, NamePattern, Rule, Rules, Ta
 /// Bounds the search for the very rule that matched within a step.
 const MAX_RULES_PER_STEP: usize = 256;
 
+/// The groups that are set to a built-in target, which the kernel can then carry out itself.
+pub type Shortcuts = HashMap<Arc<str>, Target>;
+
 #[derive(Clone, Debug)]
 pub struct Router {
     config: Arc<Rules>,
@@ -20,6 +24,7 @@ pub struct Router {
     lists: Vec<List>,
     warnings: Vec<String>,
     mode: Mode,
+    pub(super) shortcuts: Arc<Shortcuts>,
     /// Whether queries to outside resolvers go to the daemon, whatever the rules say.
     pub(super) answers_dns: bool,
 }
@@ -75,6 +80,7 @@ impl Router {
             lists: loader.lists,
             warnings: loader.warnings,
             mode: Mode::Rule,
+            shortcuts: Arc::default(),
             answers_dns,
             config: rules,
         })
@@ -140,13 +146,14 @@ impl Router {
         let (mut by_name, mut by_chance) = (None, None);
         let chosen = self.candidates(&facts).find_map(|(step, truth)| {
             let singles_out = || step.matcher.test(&nameless) == Truth::No;
-            match (truth, step.target.rejects()) {
+            let target = self.shortcut(&step.target);
+            match (truth, target.rejects()) {
                 (Truth::Yes, false) => return Some(step),
                 (Truth::Yes, true) if singles_out() => return by_name.or(Some(step)),
                 (Truth::Yes, true) => return by_name.or(by_chance).or(Some(step)),
                 (_, true) => {}
                 _ if !singles_out() => by_chance = by_chance.or(Some(step)),
-                _ if step.target == Target::Direct => by_name = by_name.or(Some(step)),
+                _ if *target == Target::Direct => by_name = by_name.or(Some(step)),
                 _ => return Some(step),
             }
             None
@@ -155,7 +162,27 @@ impl Router {
     }
 
     pub(super) fn reread(&self) -> Result<Self, Error> {
-        Ok(Self::load(self.config.clone(), self.answers_dns)?.with_mode(self.mode))
+        Ok(Self {
+            mode: self.mode,
+            shortcuts: self.shortcuts.clone(),
+            ..Self::load(self.config.clone(), self.answers_dns)?
+        })
+    }
+
+    /// The built-in target that a group is set to, or else `target`.
+    pub(super) fn shortcut<'a>(&'a self, target: &'a Target) -> &'a Target {
+        match target {
+            Target::Proxy(name) => self.shortcuts.get(name).unwrap_or(target),
+            built_in => built_in,
+        }
+    }
+
+    /// Like [`Self::needs_address`] for a LAN flow, to which `no-resolve` makes no difference.
+    pub(super) fn depends_on_address(&self, flow: &Flow<'_>) -> bool {
+        self.is_open(&Facts {
+            destination: Fact::Unknown,
+            ..Facts::of(flow, flow.name.into())
+        })
     }
 
     /// Without our DNS no address has a name, so only sniffing can make domain rules apply.
@@ -195,7 +222,7 @@ impl Router {
 
     /// Whether the target hangs on something unknown.
     fn is_open(&self, facts: &Facts<'_>) -> bool {
-        let mut targets = self.candidates(facts).map(|(step, _)| &step.target);
+        let mut targets = (self.candidates(facts)).map(|(step, _)| self.shortcut(&step.target));
         let first = targets.next();
         targets.any(|target| Some(target) != first)
     }

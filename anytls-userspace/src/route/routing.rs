@@ -8,10 +8,10 @@ use anyhow::Result;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::time::Instant;
 
-use super::Router;
 use super::flow::normal_name;
 use super::kernel::{Generation, Named};
 use super::learned::Learned;
+use super::router::{Router, Shortcuts};
 use crate::config::Mode;
 use crate::datapath::{RuleMaps, RuleSwitch};
 
@@ -58,8 +58,10 @@ impl Routing {
     }
 
     /// Switches the kernel. The daemon follows at [`Self::publish`], once it has the new exits.
-    pub fn stage(&self, router: Arc<Router>) -> Result<()> {
-        self.switch_to(router, &mut self.switch.lock())
+    pub fn stage(&self, mut router: Router) -> Result<()> {
+        let mut switch = self.switch.lock();
+        router.shortcuts = self.staged().shortcuts.clone();
+        self.switch_to(router.into(), &mut switch)
     }
 
     pub fn publish(&self) {
@@ -70,6 +72,17 @@ impl Routing {
     /// Lasts until the config is reloaded.
     pub fn set_mode(&self, mode: Mode) -> Result<()> {
         self.change(|router| Ok(router.with_mode(mode)))
+    }
+
+    pub fn set_shortcuts(&self, shortcuts: Shortcuts) -> Result<()> {
+        if *self.staged().shortcuts == shortcuts {
+            return Ok(());
+        }
+        self.change(|router| {
+            let mut router = router.clone();
+            router.shortcuts = shortcuts.into();
+            Ok(router)
+        })
     }
 
     /// Reads the lists and categories again, for the same rules and mode.

@@ -14,6 +14,7 @@ mod packets;
 mod pool;
 mod recovery;
 mod reload;
+mod rules;
 mod streams;
 mod support;
 mod tables;

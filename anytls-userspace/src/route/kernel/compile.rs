@@ -29,7 +29,7 @@ pub fn unnamed(router: &Router, facts: &Facts<'_>) -> Result<Diagram, Error> {
 /// If the name is unknown, the daemon gets the flows whose verdict some name could change.
 pub fn named(router: &Router, facts: &Facts<'_>) -> Result<Diagram, Error> {
     let rules = if let Some(target) = router.forced() {
-        leaf(target)
+        leaf(router.shortcut(target))
     } else {
         let steps: Vec<_> = router.candidates(facts).map(|(step, _)| step).collect();
         first_match(router, &steps, facts)?
@@ -73,7 +73,8 @@ fn first_match(router: &Router, steps: &[&Step], facts: &Facts<'_>) -> Result<Di
         return Ok(Diagram::Leaf(MISS));
     };
     let diagram = if front.is_empty() {
-        condition(&step.matcher, facts).and_then(|hits| hits.on(HIT, &leaf(&step.target)))
+        let target = leaf(router.shortcut(&step.target));
+        condition(&step.matcher, facts).and_then(|hits| hits.on(HIT, &target))
     } else {
         first_match(router, front, facts)?.on(MISS, &first_match(router, back, facts)?)
     };

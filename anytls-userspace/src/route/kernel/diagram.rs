@@ -88,6 +88,14 @@ impl Diagram {
         self.combine(other, &|one, other| only(verdict(one | other)))
     }
 
+    /// The verdict, if no field is left to test.
+    pub fn constant(&self) -> Verdict {
+        match self {
+            Self::Leaf(outcomes) => verdict(*outcomes),
+            Self::Split(_) => Verdict::Proxy,
+        }
+    }
+
     fn combine(&self, other: &Self, join: Join<'_>) -> Result<Self, TooLarge> {
         let mut combiner = Combiner {
             join,

@@ -1,5 +1,6 @@
 mod data;
 mod decisions;
+mod explain;
 mod kernel;
 mod model;
 mod names;
@@ -9,7 +10,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use super::*;
-use crate::config::{self, Config, Mode};
+use crate::config::{self, Config, Mode, Network};
 
 const HEAD: &str = "lan: {interfaces: [lan0, guest0]}\n\
     proxies: ['anytls://p@a.example#a', 'anytls://p@b.example#b']\n";

@@ -15,7 +15,7 @@ async fn the_latest_name_stands_for_an_address_until_well_past_its_ttl() {
     routing.learn("A.example.", &[address], 2 * TTL);
     routing.learn("b.example", &[address], TTL);
     routing.learn("a.example", &[address], Duration::ZERO);
-    routing.stage(router(&["MATCH,b"]).into()).unwrap();
+    routing.stage(router(&["MATCH,b"])).unwrap();
 
     tokio::time::advance(MARGIN + TTL).await;
     routing.expire();
@@ -33,4 +33,24 @@ fn a_flood_of_long_names_levels_off() {
     (0..20_000).for_each(|n| routing.learn(&name, &[host(n)], TTL));
     assert!((5000..MAX_NAMED_ADDRESSES / 2).contains(&routing.named_addresses()));
     assert!(routing.name_of(host(0)).is_none() && routing.name_of(host(19_999)).is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn names_come_back_from_a_file_with_the_time_that_they_had_left() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("names");
+    let [before, after] = [(); 2].map(|()| Routing::new(router(&[])));
+    let address = "2001:db8::1".parse().unwrap();
+    before.learn("a.example", &[address], TTL);
+    tokio::time::advance(MARGIN).await;
+    before.save_names(&path).unwrap();
+
+    after.restore_names(&path).unwrap();
+    assert_eq!(after.name_of(address).as_deref(), Some("a.example"));
+    tokio::time::advance(TTL).await;
+    after.expire();
+    assert_eq!(after.name_of(address), None);
+
+    fs::write(&path, "{\"version\": 1").unwrap();
+    assert!(after.restore_names(&path).is_err());
 }

@@ -1,0 +1,169 @@
+//! `explain`: which rule a flow would meet, and where it would go.
+
+use std::io::Write;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use super::{DEFAULT_CONFIG, print_json};
+use crate::config::{self, Network};
+use crate::control::{self, Request};
+use crate::daemon::Setup;
+use crate::datapath;
+use crate::route::{Decider, Explanation, Question, Routing};
+use crate::text::Printable;
+
+const RESOLVE_LIMIT: Duration = Duration::from_secs(2);
+
+#[derive(Args)]
+pub struct Options {
+    /// A name or an address; the port is 443 unless given
+    #[arg(value_name = "HOST[:PORT]", value_parser = destination)]
+    destination: (String, u16),
+    /// The client's address; the running gateway then knows its MAC address and interface
+    #[arg(long, value_name = "IP")]
+    from: Option<IpAddr>,
+    /// The client's MAC address
+    #[arg(long, value_parser = config::parse_mac)]
+    mac: Option<[u8; 6]>,
+    /// The client's LAN interface [default: the first]
+    #[arg(long, value_name = "NAME")]
+    interface: Option<String>,
+    /// The name's address, instead of looking it up where a rule needs it
+    #[arg(long, value_name = "IP")]
+    address: Option<IpAddr>,
+    /// A UDP flow instead of TCP
+    #[arg(long)]
+    udp: bool,
+    /// Go by this file instead of asking the running gateway
+    #[arg(short = 'c', long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<ExitCode> {
+    let (host, port) = &options.destination;
+    let literal = host.parse().ok();
+    let mut question = Question {
+        name: literal.is_none().then(|| host.clone()),
+        address: literal.or(options.address),
+        port: *port,
+        network: if options.udp {
+            Network::Udp
+        } else {
+            Network::Tcp
+        },
+        from: options.from,
+        mac: options.mac,
+        interface: options.interface.clone(),
+    };
+    let is_stopped = std::os::unix::net::UnixStream::connect(socket)
+        .is_err_and(|error| error.kind() != std::io::ErrorKind::PermissionDenied);
+    let offline = match &options.config {
+        Some(path) => Some(Setup::load(path)?),
+        None if is_stopped => {
+            let setup = Setup::load(Path::new(DEFAULT_CONFIG));
+            Some(setup.context("the gateway is not running, and -c names no other file")?)
+        }
+        None => None,
+    };
+    let routing = offline.map(|Setup { config, router, .. }| {
+        let first = config.lan.and_then(|lan| lan.interfaces.into_iter().next());
+        question.interface = question.interface.take().or(first);
+        Routing::new(router)
+    });
+    let ask = |question: &Question| match &routing {
+        Some(routing) => Ok(routing.explain(question, |to| datapath::is_never_public(to.ip()))),
+        None => control::ask(socket, &Request::Explain(question.clone())),
+    };
+
+    let mut explanation = ask(&question)?;
+    if explanation.needs_address {
+        question.address = resolve(host.clone(), options.from);
+        explanation = ask(&question)?;
+    }
+    if options.json {
+        print_json(out, &explanation)?;
+    } else {
+        print(out, &explanation)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print(out: &mut impl Write, found: &Explanation) -> Result<()> {
+    let host = match (&found.name, found.address) {
+        (Some(name), Some(address)) => format!("{name} ({address})"),
+        (name, address) => (name.clone().or(address.map(|it| it.to_string()))).unwrap_or_default(),
+    };
+    let network = match found.network {
+        Network::Tcp => "TCP",
+        Network::Udp => "UDP",
+    };
+    let rule = match (&found.rule, found.rule_number) {
+        (Some(rule), Some(number)) => format!("{rule} (number {number})"),
+        _ => format!("none (the mode is {})", found.mode.name()),
+    };
+    let exit = match &found.target {
+        same if *same == found.exit => same.clone(),
+        group => format!("{} (through {group})", found.exit),
+    };
+    let decider = match found.decided_by {
+        Decider::Kernel => "kernel",
+        Decider::Daemon => "daemon",
+    };
+    let mut line = |label: &str, text: &str| writeln!(out, "{label:<11} {}", Printable(text));
+    line(
+        "flow:",
+        &format!("{network} to {host}, port {}", found.port),
+    )?;
+    line("rule:", &rule)?;
+    line("exit:", &exit)?;
+    line("decided by:", &format!("{decider} ({})", found.reason))?;
+    if found.needs_address {
+        let note = "the name did not resolve, and its address could change this: give --address";
+        line("note:", note)?;
+    }
+    Ok(())
+}
+
+/// Prefers the client's family, or else IPv4. The system's resolver has no timeout of its own.
+fn resolve(name: String, from: Option<IpAddr>) -> Option<IpAddr> {
+    let (answer, answered) = mpsc::channel();
+    std::thread::spawn(move || answer.send((name, 0).to_socket_addrs()));
+    let found = answered.recv_timeout(RESOLVE_LIMIT).ok()?.ok()?;
+    let wants_v4 = from.is_none_or(|from| from.is_ipv4());
+    (found.map(|found| found.ip())).min_by_key(|address| address.is_ipv4() != wants_v4)
+}
+
+/// Also takes a pasted URL.
+fn destination(text: &str) -> Result<(String, u16)> {
+    let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
+    let text = rest.split(['/', '?', '#']).next().unwrap_or_default();
+    let usual = if scheme == "http" { 80 } else { 443 };
+    if let Ok(both) = text.parse::<SocketAddr>() {
+        return Ok((both.ip().to_string(), both.port()));
+    }
+    if let Ok(address) = text.trim_matches(['[', ']']).parse::<IpAddr>() {
+        return Ok((address.to_string(), usual));
+    }
+    let (name, port) = match text.split_once(':') {
+        Some((name, port)) => (
+            name,
+            port.parse().ok().context("expected a port up to 65535")?,
+        ),
+        None => (text, usual),
+    };
+    let is_valid = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    ensure!(
+        (1..=254).contains(&name.len()) && name.bytes().all(is_valid),
+        "expected a host name or an address; write other alphabets as `xn--` names"
+    );
+    Ok((name.into(), port))
+}

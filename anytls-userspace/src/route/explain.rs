@@ -1,0 +1,142 @@
+//! What would become of a flow, and why.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use anytls_common::rules::Verdict;
+use serde::{Deserialize, Serialize};
+
+use super::flow::{Fact, Facts, Flow, normal_name};
+use super::kernel::compile;
+use super::learned::Names;
+use super::{Router, Routing};
+use crate::config::{Mode, Network, Target};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Question {
+    pub name: Option<String>,
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    pub network: Network,
+    pub from: Option<IpAddr>,
+    pub mac: Option<[u8; 6]>,
+    pub interface: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    /// As asked, or as the DNS last gave it to the address.
+    pub name: Option<String>,
+    /// As asked, or as the DNS last gave it to the name.
+    pub address: Option<IpAddr>,
+    pub port: u16,
+    pub network: Network,
+    pub interface: Option<String>,
+    /// There is no address, and some address would change the answer.
+    pub needs_address: bool,
+    pub mode: Mode,
+    /// `None` where the rules are not consulted.
+    pub rule: Option<String>,
+    /// The rule's place in the list, from 1.
+    pub rule_number: Option<usize>,
+    pub target: String,
+    /// What a group stands for now; otherwise the target.
+    pub exit: String,
+    pub decided_by: Decider,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decider {
+    Kernel,
+    Daemon,
+}
+
+impl Routing {
+    /// `is_local` knows the destinations that are direct whatever the rules say.
+    pub fn explain(
+        &self,
+        question: &Question,
+        is_local: impl Fn(SocketAddr) -> bool,
+    ) -> Explanation {
+        let router = self.router();
+        let asked = question.name.as_deref().map(normal_name);
+        let address = (question.address.map(|address| address.to_canonical()))
+            .or_else(|| self.names.lock().learned.address_of(asked.as_deref()?));
+        let latest = address.and_then(|address| self.name_of(address));
+        let nobody = Ipv4Addr::UNSPECIFIED.into();
+        let mut flow = Flow {
+            network: question.network,
+            source: SocketAddr::new(question.from.unwrap_or(nobody), 0),
+            mac: question.mac,
+            interface: question.interface.as_deref(),
+            address,
+            port: question.port,
+            name: asked.as_deref().or(latest.as_deref()),
+        };
+        let mut explanation = Explanation {
+            name: flow.name.map(String::from),
+            address,
+            port: flow.port,
+            network: flow.network,
+            interface: question.interface.clone(),
+            needs_address: address.is_none() && router.depends_on_address(&flow),
+            mode: router.mode(),
+            rule: None,
+            rule_number: None,
+            target: Target::Direct.name().into(),
+            exit: Target::Direct.name().into(),
+            decided_by: Decider::Kernel,
+            reason: "local addresses and the nodes themselves are always direct".into(),
+        };
+        if address.is_some_and(|address| is_local(SocketAddr::new(address, flow.port))) {
+            return explanation;
+        }
+
+        let (verdict, is_named) = self.kernel_verdict(&router, &flow);
+        let by_name = router.decide(&flow);
+        if verdict != Verdict::Proxy && !is_named {
+            flow.name = None;
+        }
+        let decision = router.decide(&flow);
+        let exit = router.shortcut(decision.target);
+        explanation.reason = match verdict {
+            Verdict::Proxy if router.answers_dns && flow.port == 53 => {
+                "the daemon answers DNS queries itself"
+            }
+            Verdict::Proxy if matches!(exit, Target::Proxy(_)) => "the daemon relays it to a node",
+            Verdict::Proxy if is_named => "the address also serves names with other verdicts",
+            Verdict::Proxy => "no DNS answer has named the address, so the daemon sniffs a name",
+            _ if by_name.target != decision.target => {
+                "the name is never seen, so its rule is missed: turn on `dns`"
+            }
+            _ => "the daemon never sees it",
+        }
+        .into();
+        if verdict == Verdict::Proxy {
+            explanation.decided_by = Decider::Daemon;
+        }
+        explanation.rule = decision.rule.map(|rule| router.rules()[rule].to_string());
+        explanation.rule_number = decision.rule.map(|rule| rule + 1);
+        explanation.target = decision.target.name().into();
+        explanation.exit = exit.name().into();
+        explanation
+    }
+
+    /// Once the client has looked the name up, and whether the kernel has a name to go by then.
+    fn kernel_verdict(&self, router: &Router, flow: &Flow<'_>) -> (Verdict, bool) {
+        let names = self.names.lock();
+        let known = flow.address.and_then(|address| names.learned.get(address));
+        let looked_up = flow.name.filter(|_| router.answers_dns).map(Fact::Is);
+        let known = known.into_iter().flat_map(Names::facts);
+        let all: Vec<_> = known.chain(looked_up).collect();
+        let diagram = if all.is_empty() {
+            compile::unnamed(router, &Facts::of(flow, Fact::Absent)).ok()
+        } else {
+            let each = |name: &Fact<&str>| compile::named(router, &Facts::of(flow, *name)).ok();
+            Some(compile::shared(all.iter().filter_map(each)))
+        };
+        let verdict = diagram.map_or(Verdict::Proxy, |diagram| diagram.constant());
+        (verdict, !all.is_empty())
+    }
+}
