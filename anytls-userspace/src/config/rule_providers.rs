@@ -1,12 +1,13 @@
 //! The `rule-providers` section.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use md5::{Digest, Md5};
 
 use super::reader::{Table, Value};
-use super::{Condition, End, Error, NamePattern, Secret, quote};
+use super::{Condition, End, Error, NamePattern, Secret, Target, quote, rules};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RuleProvider {
@@ -42,7 +43,7 @@ pub struct ListDownload {
     /// `None` to download it only once.
     pub interval: Option<Duration>,
     /// The node or group to download through. By default the rules choose.
-    pub proxy: Option<Box<str>>,
+    pub proxy: Option<Target>,
     pub headers: Vec<(String, Secret)>,
     pub size_limit: usize,
 }
@@ -70,14 +71,14 @@ const DAY: Duration = Duration::from_hours(24);
 pub(super) fn read(
     section: Value<'_>,
     base_dir: &Path,
-    check_proxy: impl Fn(&str) -> Result<Box<str>, Error>,
+    proxies: &[Arc<str>],
 ) -> Result<Vec<RuleProvider>, Error> {
     let mut providers: Vec<RuleProvider> = Vec::new();
     for (name, value) in section.table()?.entries() {
         if providers.len() == MAX_PROVIDERS {
             return Err(value.error(format!("more than {MAX_PROVIDERS} rule providers")));
         }
-        let provider = provider(name, value.table()?, base_dir, &check_proxy)?;
+        let provider = provider(name, value.table()?, base_dir, proxies)?;
         if let Some(other) = providers.iter().find(|other| clash(other, &provider)) {
             let error = value.error(format!("{} has the same `path`", quote(&other.name)));
             return Err(error.fix("give each list a file of its own, or leave `path` out"));
@@ -96,7 +97,7 @@ fn provider(
     name: &str,
     mut table: Table<'_>,
     base_dir: &Path,
-    check_proxy: impl Fn(&str) -> Result<Box<str>, Error>,
+    proxies: &[Arc<str>],
 ) -> Result<RuleProvider, Error> {
     let kind = table.require("type")?;
     let kind = kind.choice(&["http", "file", "inline"].map(|kind| (kind, kind)))?;
@@ -117,7 +118,7 @@ fn provider(
     let interval = table.read("interval", |value| value.seconds(0..=365 * 86_400))?;
     let url = table.read("url", url)?;
     let proxy = table.read("proxy", |value| {
-        check_proxy(value.word()?).map_err(|error| value.place(error))
+        rules::target(value.word()?, proxies).map_err(|error| value.place(error))
     })?;
     let headers = table.read("header", headers)?.unwrap_or_default();
     let size_limit = table.read("size-limit", |value| value.number(0..=usize::MAX))?;

@@ -22,6 +22,12 @@ pub struct Rules {
     pub sniff_unknown: Option<bool>,
 }
 
+impl Rules {
+    pub fn provider(&self, name: &str) -> Option<&RuleProvider> {
+        self.providers.iter().find(|it| &*it.name == name)
+    }
+}
+
 /// The keys, fetched before the names that they refer to are known.
 pub(super) struct Sections<'a> {
     rules: Option<Value<'a>>,
@@ -51,9 +57,8 @@ impl<'a> Sections<'a> {
         base_dir: &Path,
         warnings: &mut Warnings,
     ) -> Result<Rules, Error> {
-        let check_proxy = |name: &str| Ok(target(name, proxies)?.name().into());
         let providers = match self.providers {
-            Some(section) => rule_providers::read(section, base_dir, check_proxy)?,
+            Some(section) => rule_providers::read(section, base_dir, proxies)?,
             None => Vec::new(),
         };
         let names = Names {

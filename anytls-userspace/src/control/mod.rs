@@ -4,8 +4,10 @@ mod audit;
 mod devices;
 mod explain;
 mod flows;
+mod list_download;
 mod process;
 mod publish;
+mod shortcuts;
 mod socket;
 mod status;
 

@@ -1,5 +1,6 @@
 //! Wires the parts together, and follows signals, reloads and the network until told to stop.
 
+mod lists;
 mod names;
 mod process;
 mod setup;
@@ -23,7 +24,7 @@ use crate::datapath::Datapath;
 use crate::inbound::Inbound;
 use crate::logging;
 use crate::outbound::{Outbounds, SystemResolver};
-use crate::route::{Router, Routing};
+use crate::route::Routing;
 use crate::stats::Counters;
 
 /// Together these stay under 3 s; procd kills after 5.
@@ -119,6 +120,7 @@ impl Daemon {
         outbounds.apply(&config);
 
         let routing = Arc::new(Routing::new(router));
+        routing.set_shortcuts(|| outbounds.shortcuts().borrow().clone())?;
         let names = NameKeeper::restore(routing.clone(), socket_path);
         let (datapath, listeners) = config
             .lan
@@ -159,6 +161,8 @@ impl Daemon {
         });
         services.spawn(control::publish(gateway.clone()));
         services.spawn(names.clone().run());
+        services.spawn(gateway.clone().follow_shortcuts());
+        services.spawn(lists::keep_fresh(gateway.clone()));
         Ok(Self {
             config_path: config_path.into(),
             gateway,
@@ -182,9 +186,9 @@ impl Daemon {
                 config.lan.is_some() == datapath.is_some(),
                 "adding or removing `lan` needs a restart"
             );
-            routing.stage(router)?;
+            routing.stage(&router)?;
             if let Some(Err(error)) = datapath.map(|datapath| datapath.apply(&config)) {
-                routing.stage(Router::clone(&routing.router()))?;
+                routing.stage(&routing.router())?;
                 return Err(error);
             }
             Ok((config, warnings))
@@ -194,6 +198,7 @@ impl Daemon {
         self.gateway.outbounds.apply(&config);
         self.gateway.routing.publish();
         self.inbound.apply(&config);
+        self.gateway.sync_shortcuts().await;
         Ok(warnings)
     }
 

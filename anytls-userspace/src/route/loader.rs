@@ -153,7 +153,7 @@ impl<'a> Loader<'a> {
             return Ok(list.matcher.clone());
         }
         let label = format!("rule provider {}", quote(name));
-        let provider = self.rules.providers.iter().find(|it| &*it.name == name);
+        let provider = self.rules.provider(name);
         let provider = provider.ok_or_else(|| Error::new(format!("there is no {label}")))?;
         let (matcher, tally) = match self.read_provider(provider) {
             Ok((matcher, tally)) => (matcher, Some(tally)),

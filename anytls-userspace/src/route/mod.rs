@@ -1,6 +1,7 @@
 //! Rule matching, in the daemon and for the kernel. See `docs/routing.md`.
 
 mod data;
+mod download;
 mod explain;
 mod flow;
 mod kernel;
@@ -16,5 +17,6 @@ mod tests;
 
 pub use explain::{Decider, Explanation, Question};
 pub use flow::{Client, Flow};
+pub use loader::List;
 pub use router::{Decision, Router};
 pub use routing::Routing;

@@ -9,7 +9,9 @@ use super::flow::{Client, Fact, Facts, Flow, normal_name};
 use super::kernel::compile;
 use super::loader::{List, Loader, Union};
 use super::matcher::{Matcher, Truth};
-use crate::config::{Condition, Config, Error, Mode, NamePattern, Rule, Rules, Target};
+use crate::config::{
+    Condition, Config, Error, Mode, NamePattern, Rule, RuleProvider, Rules, Target,
+};
 
 /// Bounds the search for the very rule that matched within a step.
 const MAX_RULES_PER_STEP: usize = 256;
@@ -19,7 +21,7 @@ pub type Shortcuts = HashMap<Arc<str>, Target>;
 
 #[derive(Clone, Debug)]
 pub struct Router {
-    config: Arc<Rules>,
+    pub(super) config: Arc<Rules>,
     steps: Arc<[Step]>,
     lists: Vec<List>,
     warnings: Vec<String>,
@@ -93,6 +95,10 @@ impl Router {
     /// The rule providers that a rule uses.
     pub fn lists(&self) -> &[List] {
         &self.lists
+    }
+
+    pub fn provider(&self, name: &str) -> Option<&RuleProvider> {
+        self.config.provider(name)
     }
 
     /// About lists that are missing or partly skipped.
@@ -193,6 +199,13 @@ impl Router {
     pub(super) fn with_mode(&self, mode: Mode) -> Self {
         Self {
             mode,
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn with_shortcuts(&self, shortcuts: Arc<Shortcuts>) -> Self {
+        Self {
+            shortcuts,
             ..self.clone()
         }
     }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::flow::normal_name;
@@ -19,7 +20,7 @@ use crate::datapath::{RuleMaps, RuleSwitch};
 ///
 /// The methods that change the rules block for tens of milliseconds, and do all or nothing.
 pub struct Routing {
-    router: RwLock<Arc<Router>>,
+    router: watch::Sender<Arc<Router>>,
     /// The one that the kernel has, which is the same except in the middle of a reload.
     staged: Mutex<Arc<Router>>,
     /// Held throughout a change of rules. `None` while there is no kernel side.
@@ -38,7 +39,7 @@ impl Routing {
     pub fn new(router: Router) -> Self {
         let router = Arc::new(router);
         Self {
-            router: router.clone().into(),
+            router: watch::Sender::new(router.clone()),
             staged: router.into(),
             switch: None.into(),
             names: Mutex::default(),
@@ -54,40 +55,40 @@ impl Routing {
     }
 
     pub fn router(&self) -> Arc<Router> {
-        self.router.read().clone()
+        self.router.borrow().clone()
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Arc<Router>> {
+        self.router.subscribe()
     }
 
     /// Switches the kernel. The daemon follows at [`Self::publish`], once it has the new exits.
-    pub fn stage(&self, mut router: Router) -> Result<()> {
+    pub fn stage(&self, router: &Router) -> Result<()> {
         let mut switch = self.switch.lock();
-        router.shortcuts = self.staged().shortcuts.clone();
+        let router = router.with_shortcuts(self.staged().shortcuts.clone());
         self.switch_to(router.into(), &mut switch)
     }
 
     pub fn publish(&self) {
-        let mut router = self.router.write();
-        *router = self.staged();
+        self.router.send_modify(|router| *router = self.staged());
     }
 
     /// Lasts until the config is reloaded.
     pub fn set_mode(&self, mode: Mode) -> Result<()> {
-        self.change(|router| Ok(router.with_mode(mode)))
+        self.change(|router| Ok(Some(router.with_mode(mode))))
     }
 
-    pub fn set_shortcuts(&self, shortcuts: Shortcuts) -> Result<()> {
-        if *self.staged().shortcuts == shortcuts {
-            return Ok(());
-        }
+    /// `current` is asked in turn with other changes, so that the last to be made is the newest.
+    pub fn set_shortcuts(&self, current: impl FnOnce() -> Shortcuts) -> Result<()> {
         self.change(|router| {
-            let mut router = router.clone();
-            router.shortcuts = shortcuts.into();
-            Ok(router)
+            let shortcuts = Arc::new(current());
+            Ok((shortcuts != router.shortcuts).then(|| router.with_shortcuts(shortcuts)))
         })
     }
 
     /// Reads the lists and categories again, for the same rules and mode.
     pub fn reread(&self) -> Result<()> {
-        self.change(|router| Ok(router.reread()?))
+        self.change(|router| Ok(Some(router.reread()?)))
     }
 
     /// Notes a DNS answer to a question about `name`. On return, the kernel goes by it.
@@ -122,10 +123,12 @@ impl Routing {
         self.staged.lock().clone()
     }
 
-    fn change(&self, make: impl FnOnce(&Router) -> Result<Router>) -> Result<()> {
+    fn change(&self, make: impl FnOnce(&Router) -> Result<Option<Router>>) -> Result<()> {
         let mut switch = self.switch.lock();
-        self.switch_to(make(&self.staged())?.into(), &mut switch)?;
-        self.publish();
+        if let Some(router) = make(&self.staged())? {
+            self.switch_to(router.into(), &mut switch)?;
+            self.publish();
+        }
         Ok(())
     }
 

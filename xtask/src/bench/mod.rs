@@ -8,6 +8,7 @@ mod memory;
 mod recovery;
 mod report;
 mod results;
+mod rules;
 mod small;
 mod stage;
 
@@ -61,6 +62,8 @@ enum Row {
     Recovery,
     /// What twenty stalled readers cost
     Stalled,
+    /// Memory and time to start with a country's domains and prefixes, and ten times as many
+    Rules,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -117,6 +120,7 @@ impl Row {
             Self::Scale => memory::scale,
             Self::Direct => direct::against_forwarding,
             Self::Recovery => recovery::silent_drop,
+            Self::Rules => rules::large,
             Self::Stalled => recovery::stalled_readers,
         };
         turns.for_each(|who| note(who, measure(stage, who)));

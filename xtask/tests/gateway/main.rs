@@ -14,6 +14,7 @@ mod packets;
 mod pool;
 mod recovery;
 mod reload;
+mod rule_lists;
 mod rules;
 mod streams;
 mod support;

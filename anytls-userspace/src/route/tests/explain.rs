@@ -73,7 +73,7 @@ fn a_group_that_is_set_to_a_built_in_target_stays_in_the_kernel() {
     let routing = routing(true);
     assert_eq!(explain(&routing, "ads.example", "", 443), "2 b Daemon");
     let shortcuts = [("b".into(), config::Target::Reject)].into();
-    routing.set_shortcuts(shortcuts).unwrap();
+    routing.set_shortcuts(|| shortcuts).unwrap();
     routing.reread().unwrap();
     assert_eq!(explain(&routing, "ads.example", "", 443), "2 REJECT Kernel");
 }

@@ -60,7 +60,7 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
         let sniffs = random.u8(..4) == 0;
         let more = format!("{}sniff-unknown: {sniffs}", model.providers);
         let router = router_in(dir.path(), &rules, &more).unwrap();
-        routing.stage(router.clone()).unwrap();
+        routing.stage(&router).unwrap();
 
         for round in 0..200 {
             let is_v4 = random.bool();
@@ -149,7 +149,7 @@ fn no_flow_ever_sees_half_a_switch() {
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let installed = (1..=20).try_for_each(|n| routing.stage(sets[n % 2].clone()));
+            let installed = (1..=20).try_for_each(|n| routing.stage(&sets[n % 2]));
             is_done.store(true, Ordering::Relaxed);
             installed.unwrap();
         });

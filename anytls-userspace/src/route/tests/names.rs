@@ -15,7 +15,7 @@ async fn the_latest_name_stands_for_an_address_until_well_past_its_ttl() {
     routing.learn("A.example.", &[address], 2 * TTL);
     routing.learn("b.example", &[address], TTL);
     routing.learn("a.example", &[address], Duration::ZERO);
-    routing.stage(router(&["MATCH,b"])).unwrap();
+    routing.stage(&router(&["MATCH,b"])).unwrap();
 
     tokio::time::advance(MARGIN + TTL).await;
     routing.expire();

@@ -1,0 +1,69 @@
+//! Downloads a rule provider's list.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::{Context, Result};
+use tokio::task::spawn_blocking;
+
+use super::Gateway;
+use crate::anytls::wire::address::Address;
+use crate::config::{Behavior, ListDownload, ListSource, Network, Target};
+use crate::datapath::is_never_public;
+use crate::outbound::Outbounds;
+use crate::outbound::http::{self, Get, Url};
+use crate::route::{Flow, Router};
+
+impl Gateway {
+    /// Fetches the list now, whatever its interval, and puts it in force.
+    pub async fn update_list(&self, name: &str) -> Result<()> {
+        let router = self.routing.router();
+        let provider = router.provider(name).context("there is no such list")?;
+        if let ListSource::Http(list) = &provider.source {
+            self.download_list(list, provider.behavior).await?;
+        }
+        self.reread_lists().await
+    }
+
+    /// Returns whether the last good copy has changed.
+    pub async fn download_list(&self, list: &ListDownload, behavior: Behavior) -> Result<bool> {
+        let router = self.routing.router();
+        let via = match &list.proxy {
+            Some(target) => target.clone(),
+            None => way_to(
+                &Url::parse(list.url.expose())?.address,
+                &router,
+                &self.outbounds,
+            ),
+        };
+        let get = Get {
+            url: &list.url,
+            via: &via,
+            headers: &list.headers,
+            limit: list.size_limit,
+        };
+        let bytes = http::get(&self.outbounds, &get).await?.into_body();
+        let path = list.path.clone();
+        spawn_blocking(move || router.keep_list(behavior, &path, &bytes)).await?
+    }
+
+    pub async fn reread_lists(&self) -> Result<()> {
+        let routing = self.routing.clone();
+        spawn_blocking(move || routing.reread()).await?
+    }
+}
+
+/// The way that the rules would send a client, except that they cannot block their own lists.
+fn way_to(server: &Address, router: &Router, outbounds: &Outbounds) -> Target {
+    let ourselves = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+    let flow = match server {
+        Address::Ip(server) if is_never_public(server.ip()) => return Target::Direct,
+        Address::Ip(server) => Flow::new(Network::Tcp, ourselves, *server),
+        Address::Name(name, port) => Flow::to_name(Network::Tcp, ourselves, name.as_str(), *port),
+    };
+    let target = outbounds.resolve(router.decide(&flow).target.clone());
+    if target.rejects() {
+        Target::Direct
+    } else {
+        target
+    }
+}
