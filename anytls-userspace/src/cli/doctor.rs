@@ -15,7 +15,7 @@ use crate::anytls::{self, Error, Resolver, Step};
 use crate::config::{Node, Trust};
 use crate::daemon::Setup;
 use crate::datapath::{self, Problem};
-use crate::outbound::SystemResolver;
+use crate::dns::Bootstrap;
 use crate::text::Printable;
 
 /// The start of 2026, before this program was written. A router with no battery boots earlier.
@@ -94,12 +94,14 @@ pub fn run(out: &mut impl Write, options: &Options) -> Result<ExitCode> {
     let setup = Setup::load(&options.config.path);
     report(check_system(&setup))?;
     let turns = Arc::new(Semaphore::new(NODES_AT_ONCE));
+    let resolver =
+        (setup.as_ref()).map_or_else(|_| Arc::default(), |it| Bootstrap::new(&it.config));
     let nodes = setup.map(|setup| setup.config.nodes).unwrap_or_default();
     let start = |node| {
-        let turns = turns.clone();
+        let (turns, resolver) = (turns.clone(), resolver.clone());
         tokio::spawn(async move {
             let _turn = turns.acquire().await;
-            check_node(Arc::new(node), Arc::new(SystemResolver)).await
+            check_node(Arc::new(node), resolver).await
         })
     };
     for task in nodes.into_iter().map(start).collect::<Vec<_>>() {

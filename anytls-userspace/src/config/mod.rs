@@ -1,10 +1,12 @@
 //! The YAML file, parsed once into types that cannot be invalid. Each section has a file.
 
 mod condition;
+mod dns;
 mod error;
 mod lan;
 mod link;
 mod name_pattern;
+mod name_server;
 mod node;
 mod proxies;
 pub mod reader;
@@ -20,9 +22,11 @@ use std::time::Duration;
 use tracing::level_filters::LevelFilter;
 
 pub use condition::{Condition, End, Network, parse_mac};
+pub use dns::{Dns, DnsPolicy, DnsService};
 pub use error::{Error, Warnings, closest, quote};
 pub use lan::Lan;
 pub use name_pattern::NamePattern;
+pub use name_server::{NameServer, Protocol, Remote};
 pub use node::{IpVersion, Node, PoolOptions, Secret, SocketOptions, TlsOptions, Trust};
 pub use proxies::{NodeDefaults, NodeReader, Origin};
 use reader::{Document, Table, Value};
@@ -41,6 +45,7 @@ pub struct Config {
     pub defaults: NodeDefaults,
     pub nodes: Vec<Node>,
     pub rules: Rules,
+    pub dns: Dns,
 }
 
 /// What happens to LAN traffic while the daemon is not running.
@@ -76,6 +81,7 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
     let defaults = NodeDefaults::default().overridden(&mut top)?;
     let proxies = top.get("proxies");
+    let dns = top.get("dns");
     let rules = rules::Sections::take(&mut top)?;
     // Every section has been asked for by now. A misspelt one explains what would fail below.
     check_unknown(&top, &mut warnings)?;
@@ -93,6 +99,12 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
     }
     let names: Vec<_> = nodes.iter().map(|node| node.name.clone()).collect();
     let rules = rules.read(&names, lan.as_ref(), base_dir, &mut warnings)?;
+    let mut reader = dns::DnsReader {
+        proxies: &names,
+        providers: &rules.providers,
+        warnings: &mut warnings,
+    };
+    let dns = dns.map(|section| reader.section(section)).transpose()?;
     if lan.is_none() {
         return Err(Error::new("`lan` is missing, so there is nothing to serve").fix(lan::EXAMPLE));
     }
@@ -105,6 +117,7 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
         defaults,
         nodes,
         rules,
+        dns: dns.unwrap_or_default(),
     };
     let warnings = warnings.into_lines();
     Ok(Loaded { config, warnings })

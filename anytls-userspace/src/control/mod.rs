@@ -26,6 +26,7 @@ pub use socket::{DEFAULT_SOCKET, InstanceLock, ask, listen, serve};
 pub use status::{NodeState, NodeStatus, Status};
 
 use crate::datapath::Datapath;
+use crate::dns::Dns;
 use crate::flows::Flows;
 use crate::outbound::Outbounds;
 use crate::route::{Question, Routing};
@@ -38,6 +39,7 @@ pub struct Gateway {
     pub flows: Arc<Flows>,
     pub outbounds: Arc<Outbounds>,
     pub routing: Arc<Routing>,
+    pub dns: Arc<Dns>,
     /// Absent without a `lan` section.
     pub datapath: Option<Arc<Datapath>>,
     pub reloads: mpsc::Sender<ReloadReply>,

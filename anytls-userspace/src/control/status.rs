@@ -12,6 +12,7 @@ use super::process::Process;
 use crate::anytls::{NodeReport, SessionReport};
 use crate::config::Mode;
 use crate::datapath::{self, Datapath, Interface};
+use crate::dns;
 use crate::stats::Rate;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,6 +31,8 @@ pub struct Status {
     pub devices: Vec<DeviceStatus>,
     pub session_list: Vec<SessionStatus>,
     pub datapath: Option<datapath::Counters>,
+    /// Absent unless `dns.enable` is set.
+    pub dns: Option<dns::Report>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -111,6 +114,7 @@ impl Gateway {
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: self.started.elapsed().as_secs(),
+            dns: self.dns.report(),
             stats: self.counters.snapshot(),
             rate: self.counters.rates.get(),
             mode: self.routing.router().mode(),

@@ -21,9 +21,10 @@ pub use setup::Setup;
 
 use crate::control::{self, Gateway, InstanceLock, ReloadReply};
 use crate::datapath::Datapath;
-use crate::inbound::Inbound;
+use crate::dns::{Bootstrap, Dns};
+use crate::inbound::{DnsListener, Inbound};
 use crate::logging;
-use crate::outbound::{Outbounds, SystemResolver};
+use crate::outbound::Outbounds;
 use crate::route::Routing;
 use crate::stats::Counters;
 
@@ -52,7 +53,7 @@ async fn serve(config_path: &Path, socket_path: &Path) -> Result<()> {
     let lock = InstanceLock::take(socket_path)?;
     let listener = control::listen(socket_path, &lock)?;
     let (reloads, mut reload_requests) = mpsc::channel(1);
-    let mut daemon = Daemon::start(config_path, socket_path, setup, reloads)?;
+    let mut daemon = Daemon::start(config_path, socket_path, setup, reloads).await?;
     daemon
         .services
         .spawn(control::serve(listener, daemon.gateway.clone()));
@@ -103,12 +104,13 @@ struct Daemon {
     gateway: Arc<Gateway>,
     inbound: Arc<Inbound>,
     names: NameKeeper,
+    dns_listener: DnsListener,
     /// Tasks that run for as long as we do.
     services: JoinSet<()>,
 }
 
 impl Daemon {
-    fn start(
+    async fn start(
         config_path: &Path,
         socket_path: &Path,
         setup: Setup,
@@ -116,7 +118,8 @@ impl Daemon {
     ) -> Result<Self> {
         let Setup { config, router, .. } = setup;
         let counters = Arc::new(Counters::default());
-        let outbounds = Arc::new(Outbounds::new(counters.clone(), Arc::new(SystemResolver)));
+        let bootstrap = Bootstrap::new(&config);
+        let outbounds = Arc::new(Outbounds::new(counters.clone(), bootstrap.clone()));
         outbounds.apply(&config);
 
         let routing = Arc::new(Routing::new(router));
@@ -129,14 +132,19 @@ impl Daemon {
             .transpose()?
             .unzip();
         let datapath = datapath.map(Arc::new);
+        let dns = Dns::new(&config, bootstrap, outbounds.clone(), routing.clone());
         let inbound = Arc::new(Inbound::new(
             &config,
             routing.clone(),
             datapath.clone(),
+            dns.clone(),
             outbounds.clone(),
             counters.clone(),
         ));
+        let mut dns_listener = DnsListener::default();
+        dns_listener.apply(&config, &inbound).await;
         let mut services = JoinSet::new();
+        services.spawn(dns.clone().tend());
         #[cfg(target_env = "gnu")]
         services.spawn(process::return_free_memory());
         if let (Some(datapath), Some(listeners)) = (&datapath, listeners) {
@@ -156,6 +164,7 @@ impl Daemon {
             flows: inbound.flows.clone(),
             outbounds,
             routing,
+            dns,
             datapath,
             reloads,
         });
@@ -168,12 +177,13 @@ impl Daemon {
             gateway,
             inbound,
             names,
+            dns_listener,
             services,
         })
     }
 
     /// Returns the new config's warnings. Whatever can fail comes before anything changes.
-    async fn reload(&self) -> Result<Vec<String>> {
+    async fn reload(&mut self) -> Result<Vec<String>> {
         let (path, datapath) = (self.config_path.clone(), self.gateway.datapath.clone());
         let routing = self.gateway.routing.clone();
         let prepare = move || {
@@ -195,15 +205,18 @@ impl Daemon {
         };
         let (config, warnings) = spawn_blocking(prepare).await??;
         logging::set_level(config.log_level);
+        self.gateway.dns.apply(&config);
         self.gateway.outbounds.apply(&config);
         self.gateway.routing.publish();
         self.inbound.apply(&config);
         self.gateway.sync_shortcuts().await;
+        self.dns_listener.apply(&config, &self.inbound).await;
         Ok(warnings)
     }
 
     async fn stop(mut self) {
         self.services.shutdown().await;
+        drop(self.dns_listener);
         // Flows end first, while their resets still have a way to the LAN.
         let close = async {
             self.inbound.close().await;

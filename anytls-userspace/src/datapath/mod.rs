@@ -42,6 +42,7 @@ pub use probe::{Finding, probe};
 pub use problem::Problem;
 pub use readiness::readable;
 pub use rules::{NamedAddresses, NodeArray, RuleMaps, RuleSwitch};
+pub use sockets::has_ipv6;
 pub use supervisor::{Interface, cleanup};
 pub use udp::{Replier, UdpIngress};
 

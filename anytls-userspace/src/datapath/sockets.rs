@@ -8,10 +8,11 @@ use anyhow::{Context, Result};
 use anytls_common::datapath::slot;
 use aya::maps::{MapData, SockMap};
 use nix::sys::socket::{setsockopt, sockopt};
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
 use super::namespace::Namespace;
 use super::programs::Object;
+use super::udp::ReplySockets;
 use super::{Listeners, Replier, UdpIngress, fragments};
 
 const BACKLOG: i32 = 4096;
@@ -32,7 +33,7 @@ pub struct Sockets {
 struct Family {
     tcp: Socket,
     udp: Socket,
-    replies: Socket,
+    replies: ReplySockets,
 }
 
 impl Sockets {
@@ -52,7 +53,7 @@ impl Sockets {
         let mut map: SockMap<MapData> = object.take_map("anytls_sockets")?;
         map.set(slot::ALIVE, &alive, 0)?;
         let (mut tcp, mut udp) = (Vec::new(), Vec::new());
-        let mut register = |family: Family, offset| -> Result<Socket> {
+        let mut register = |family: Family, offset| -> Result<ReplySockets> {
             map.set(slot::TCP + offset, &family.tcp, 0)?;
             map.set(slot::UDP + offset, &family.udp, 0)?;
             tcp.push(family.tcp.into());
@@ -90,8 +91,27 @@ impl Family {
         // Refused in some containers, where the default size must do.
         let _ = setsockopt(&udp, sockopt::RcvBufForce, &UDP_BUFFER_BYTES);
         let _ = setsockopt(&replies, sockopt::SndBufForce, &UDP_BUFFER_BYTES);
+        let replies = ReplySockets {
+            udp: replies,
+            icmp: icmp(domain)?,
+        };
         Ok(Self { tcp, udp, replies })
     }
+}
+
+/// Only for sending, in any address's name.
+fn icmp(domain: Domain) -> io::Result<Socket> {
+    let raw = |protocol| Socket::new(domain, Type::RAW.nonblocking(), Some(protocol));
+    let socket;
+    if domain == Domain::IPV4 {
+        socket = raw(Protocol::ICMPV4)?;
+        socket.set_ip_transparent_v4(true)?;
+    } else {
+        socket = raw(Protocol::ICMPV6)?;
+        socket.set_ip_transparent_v6(true)?;
+    }
+    socket.set_recv_buffer_size(0)?;
+    Ok(socket)
 }
 
 /// A socket that may speak for any address. Its own port is of no account.

@@ -65,6 +65,12 @@ impl Inbound {
         Choice { target, rule, name }
     }
 
+    /// Whether sniffing could change a flow's exit.
+    pub(super) fn wants_name(&self, request: &Request) -> bool {
+        self.routing.router().has_name_rules()
+            && self.ask(request, |router, flow| router.depends_on_name(&flow))
+    }
+
     /// Enters a flow in the list of open ones.
     pub(super) fn list(&self, request: &Request, choice: Choice) -> Listed {
         self.flows.open(Description {

@@ -4,6 +4,8 @@ mod acceptor;
 mod admission;
 mod choice;
 mod client;
+mod dns;
+mod sniffing;
 #[cfg(test)]
 mod steady_state;
 mod tcp;
@@ -21,12 +23,14 @@ use tokio_util::task::TaskTracker;
 
 use crate::config::Config;
 use crate::datapath::{Datapath, Listeners};
+use crate::dns::Dns;
 use crate::flows::Flows;
 use crate::outbound::Outbounds;
 use crate::route::Routing;
 use crate::stats::Counters;
 use acceptor::Acceptor;
 use admission::Admission;
+pub use dns::DnsListener;
 
 const MAX_TCP_FLOWS: usize = 32_768;
 const MAX_UDP_FLOWS: usize = 8192;
@@ -37,11 +41,13 @@ pub struct Inbound {
     pub flows: Arc<Flows>,
     counters: Arc<Counters>,
     datapath: Option<Arc<Datapath>>,
+    dns: Arc<Dns>,
     outbounds: Arc<Outbounds>,
     routing: Arc<Routing>,
     udp_timeout: Mutex<Duration>,
     tcp_admission: Admission,
     udp_admission: Admission,
+    dns_admission: Admission,
     tasks: TaskTracker,
     stopping: CancellationToken,
 }
@@ -51,6 +57,7 @@ impl Inbound {
         config: &Config,
         routing: Arc<Routing>,
         datapath: Option<Arc<Datapath>>,
+        dns: Arc<Dns>,
         outbounds: Arc<Outbounds>,
         counters: Arc<Counters>,
     ) -> Self {
@@ -58,11 +65,13 @@ impl Inbound {
             flows: Arc::new(Flows::new(counters.clone())),
             counters,
             datapath,
+            dns,
             outbounds,
             routing,
             udp_timeout: Mutex::new(config.udp_timeout),
             tcp_admission: Admission::new(tcp_flow_limit()),
             udp_admission: Admission::new(MAX_UDP_FLOWS),
+            dns_admission: Admission::new(dns::MAX_QUERIES),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
         }
@@ -103,8 +112,7 @@ impl Inbound {
 
     /// The addresses of a name that a client gave in place of one.
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        let found = tokio::net::lookup_host((name, 0)).await?;
-        Ok(found.map(|address| address.ip()).collect())
+        self.dns.addresses(name).await
     }
 
     fn udp_timeout(&self) -> Duration {

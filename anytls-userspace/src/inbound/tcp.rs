@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tracing::debug;
 
-use super::Inbound;
 use super::acceptor::{Accepted, Acceptor};
 use super::choice::Request;
 use super::client::Client;
+use super::{Inbound, dns, sniffing};
 use crate::anytls::wire::address::Address;
 use crate::anytls::{Error, Failure, Flow};
 use crate::config::Network;
@@ -30,15 +30,18 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
         let shared = inbound.clone();
         inbound.spawn(async move {
             let _pass = pass;
-            match open(stream) {
-                Ok((client, destination, first)) => {
-                    let destination = Address::Ip(destination);
-                    shared
-                        .carry_tcp(Door::Lan, client, source, destination, first)
-                        .await;
+            let (mut client, destination, mut first) = match open(stream) {
+                Ok(opened) => opened,
+                Err(error) => return debug!("tcp from {source}: {error}"),
+            };
+            if destination.port() == dns::PORT {
+                match Box::pin(shared.intercept_stream(client, source, first)).await {
+                    Some(back) => (client, first) = back,
+                    None => return,
                 }
-                Err(error) => debug!("tcp from {source}: {error}"),
             }
+            let destination = Address::Ip(destination);
+            (shared.carry_tcp(Door::Lan, client, source, destination, first)).await;
         });
     }
 }
@@ -65,10 +68,10 @@ impl Inbound {
     pub(super) async fn carry_tcp(
         &self,
         door: Door,
-        client: Client,
+        mut client: Client,
         source: SocketAddr,
         destination: Address,
-        first: Vec<u8>,
+        mut first: Vec<u8>,
     ) {
         let mut request = Request::new(door, Network::Tcp, source, &destination);
         if let Address::Name(name, _) = &destination
@@ -76,6 +79,8 @@ impl Inbound {
         {
             let found = Box::pin(self.resolve(name.as_str())).await;
             request.address = found.unwrap_or_default().first().copied();
+        } else if request.name.is_none() && self.wants_name(&request) {
+            request.name = Box::pin(sniffing::name(&mut client, request.port, &mut first)).await;
         }
         let listed = self.list(&request, self.decide(&request));
         let client = listed.meter(client, first.len());

@@ -10,11 +10,12 @@ mod stream;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tokio::sync::watch;
 
 use built_in::BuiltIn;
+pub use built_in::{DirectResolver, race as connect_to_any};
 use dialers::Dialers;
 pub use overview::{
     Check, GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, Quota, Skipped,
@@ -62,6 +63,11 @@ impl Outbounds {
     pub fn apply(&self, config: &Config) {
         self.built_in.apply(&config.defaults.socket);
         self.dialers.replace(&config.nodes);
+    }
+
+    /// Sets what looks up the names of flows that go direct.
+    pub fn resolve_direct_with(&self, resolver: Weak<dyn DirectResolver>) {
+        self.built_in.resolve_with(resolver);
     }
 
     /// The built-in target that a group stands for right now; otherwise `target` itself.

@@ -101,7 +101,7 @@ impl Routing {
         let decision = router.decide(&flow);
         let exit = router.shortcut(decision.target);
         explanation.reason = match verdict {
-            Verdict::Proxy if router.answers_dns && flow.port == 53 => {
+            Verdict::Proxy if router.answers_dns() && flow.port == 53 => {
                 "the daemon answers DNS queries itself"
             }
             Verdict::Proxy if matches!(exit, Target::Proxy(_)) => "the daemon relays it to a node",
@@ -127,7 +127,7 @@ impl Routing {
     fn kernel_verdict(&self, router: &Router, flow: &Flow<'_>) -> (Verdict, bool) {
         let names = self.names.lock();
         let known = flow.address.and_then(|address| names.learned.get(address));
-        let looked_up = flow.name.filter(|_| router.answers_dns).map(Fact::Is);
+        let looked_up = flow.name.filter(|_| router.answers_dns()).map(Fact::Is);
         let known = known.into_iter().flat_map(Names::facts);
         let all: Vec<_> = known.chain(looked_up).collect();
         let diagram = if all.is_empty() {

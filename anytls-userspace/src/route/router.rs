@@ -10,7 +10,8 @@ use super::kernel::compile;
 use super::loader::{List, Loader, Union};
 use super::matcher::{Matcher, Truth};
 use crate::config::{
-    Condition, Config, Error, Mode, NamePattern, Rule, RuleProvider, Rules, Target,
+    Condition, Config, DnsPolicy, Error, Mode, NamePattern, NameServer, Rule, RuleProvider, Rules,
+    Target,
 };
 
 /// Bounds the search for the very rule that matched within a step.
@@ -27,8 +28,11 @@ pub struct Router {
     warnings: Vec<String>,
     mode: Mode,
     pub(super) shortcuts: Arc<Shortcuts>,
-    /// Whether queries to outside resolvers go to the daemon, whatever the rules say.
-    pub(super) answers_dns: bool,
+    has_name_rules: bool,
+    /// `None` unless the daemon answers DNS queries.
+    pub(super) dns_policies: Option<Arc<[DnsPolicy]>>,
+    /// One for each policy.
+    dns_matchers: Arc<[Matcher]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,14 +53,14 @@ pub(super) struct Step {
 impl Router {
     /// Reads the categories and lists that the rules name, so it blocks.
     pub fn new(config: &Config) -> Result<Self, Error> {
-        let answers_dns = false;
-        let router = Self::load(config.rules.clone().into(), answers_dns)?;
+        let dns_policies = config.dns.service.as_ref().map(|dns| dns.policies.clone());
+        let router = Self::load(config.rules.clone().into(), dns_policies)?;
         // Rules that the kernel cannot hold are refused before it is touched.
         compile::unnamed(&router, &Facts::default())?;
         Ok(router.with_mode(config.rules.mode))
     }
 
-    fn load(rules: Arc<Rules>, answers_dns: bool) -> Result<Self, Error> {
+    fn load(rules: Arc<Rules>, dns_policies: Option<Arc<[DnsPolicy]>>) -> Result<Self, Error> {
         let mut loader = Loader::new(&rules);
         let mut steps = Vec::new();
         let mut next = 0;
@@ -77,13 +81,28 @@ impl Router {
             });
             next += run.len();
         }
+        let mut has_name_rules = false;
+        for step in &steps {
+            let mut visit = |test: &Matcher| has_name_rules |= matches!(test, Matcher::Names(_));
+            step.matcher.for_each_test(&mut visit);
+        }
+        let dns_matchers = dns_policies
+            .as_deref()
+            .unwrap_or_default()
+            .iter()
+            .map(|policy| {
+                let place = |error: Error| error.at(policy.line, "dns.nameserver-policy".into());
+                loader.matcher(&policy.names).map_err(place)
+            });
         Ok(Self {
+            dns_matchers: dns_matchers.collect::<Result<_, _>>()?,
             steps: steps.into(),
             lists: loader.lists,
             warnings: loader.warnings,
             mode: Mode::Rule,
             shortcuts: Arc::default(),
-            answers_dns,
+            has_name_rules,
+            dns_policies,
             config: rules,
         })
     }
@@ -116,6 +135,11 @@ impl Router {
         let facts = Facts::of(flow, name.as_deref().into());
         let mut candidates = self.candidates(&facts);
         self.decision(candidates.next().map(|(step, _)| step), &facts)
+    }
+
+    /// If not, [`Self::depends_on_name`] is false for every flow.
+    pub fn has_name_rules(&self) -> bool {
+        self.has_name_rules
     }
 
     /// Whether some name could change the flow's target. If not, sniffing is pointless.
@@ -167,11 +191,27 @@ impl Router {
         self.decision(chosen, &facts)
     }
 
+    /// The servers that `dns.nameserver-policy` gives a name in lower case.
+    pub fn dns_servers(&self, name: &str) -> Option<&[NameServer]> {
+        let facts = Facts {
+            name: Fact::Is(name),
+            ..Facts::default()
+        };
+        let mut policies = self.dns_policies.as_ref()?.iter().zip(&*self.dns_matchers);
+        let (policy, _) = policies.find(|(_, matcher)| matcher.test(&facts) == Truth::Yes)?;
+        Some(&policy.servers)
+    }
+
+    /// Whether queries to outside resolvers go to the daemon, whatever the rules say.
+    pub(super) fn answers_dns(&self) -> bool {
+        self.dns_policies.is_some()
+    }
+
     pub(super) fn reread(&self) -> Result<Self, Error> {
         Ok(Self {
             mode: self.mode,
             shortcuts: self.shortcuts.clone(),
-            ..Self::load(self.config.clone(), self.answers_dns)?
+            ..Self::load(self.config.clone(), self.dns_policies.clone())?
         })
     }
 
@@ -193,7 +233,7 @@ impl Router {
 
     /// Without our DNS no address has a name, so only sniffing can make domain rules apply.
     pub(super) fn sniffs_unknown(&self) -> bool {
-        self.config.sniff_unknown.unwrap_or(!self.answers_dns)
+        self.config.sniff_unknown.unwrap_or(!self.answers_dns())
     }
 
     pub(super) fn with_mode(&self, mode: Mode) -> Self {

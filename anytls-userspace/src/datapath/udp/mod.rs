@@ -5,9 +5,11 @@
 mod control;
 mod ingress;
 mod replier;
+mod unreachable;
 
 pub use ingress::UdpIngress;
 pub use replier::Replier;
+pub(super) use replier::ReplySockets;
 
 const UDP_SEGMENT: libc::c_int = 103;
 const UDP_GRO: libc::c_int = 104;

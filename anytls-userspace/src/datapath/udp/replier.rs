@@ -7,8 +7,8 @@ use std::sync::Arc;
 use anytls_common::datapath::SOURCE_PORT_MARK;
 use socket2::{MsgHdr, SockAddr, Socket};
 
-use super::UDP_SEGMENT;
 use super::control::Control;
+use super::{UDP_SEGMENT, unreachable};
 
 /// The kernel's limits on datagrams that travel as one buffer. Each must also fit the LAN's MTU.
 const MAX_SEGMENTS: usize = 64;
@@ -19,20 +19,28 @@ const MAX_SEGMENT_BYTES: usize = 1472;
 pub struct Replier(Arc<Sockets>);
 
 struct Sockets {
-    v4: Socket,
-    v6: Option<Socket>,
+    v4: ReplySockets,
+    v6: Option<ReplySockets>,
+}
+
+pub(in crate::datapath) struct ReplySockets {
+    pub udp: Socket,
+    pub icmp: Socket,
 }
 
 impl Replier {
-    pub(in crate::datapath) fn new(v4: Socket, v6: Option<Socket>) -> Self {
+    pub(in crate::datapath) fn new(v4: ReplySockets, v6: Option<ReplySockets>) -> Self {
         Self(Arc::new(Sockets { v4, v6 }))
     }
 
     /// Sends what it can without waiting, and returns how many datagrams that was.
     pub fn send(&self, from: SocketAddr, to: SocketAddr, mut datagrams: &[&[u8]]) -> usize {
-        let Some((socket, control)) = self.speak_for(from, to) else {
+        let Some((ReplySockets { udp: socket, .. }, mut control)) = self.speak_for(from, to) else {
             return 0;
         };
+        // The source port goes in the mark, for a program to apply.
+        let mark = SOURCE_PORT_MARK | u32::from(from.port());
+        control.push(libc::SOL_SOCKET, libc::SO_MARK, &mark.to_ne_bytes());
         let to = SockAddr::from(to);
         let mut sent = 0;
         while !datagrams.is_empty() {
@@ -49,8 +57,19 @@ impl Replier {
         sent
     }
 
-    /// The source address goes in a `pktinfo`, and the port in the mark, for a program to apply.
-    fn speak_for(&self, from: SocketAddr, to: SocketAddr) -> Option<(&Socket, Control)> {
+    /// Tells a client that the port to which it sent `length` bytes is unreachable.
+    pub fn refuse(&self, from: SocketAddr, to: SocketAddr, length: usize) {
+        if let Some((sockets, control)) = self.speak_for(from, to)
+            && let Some(message) = unreachable::message(to, from, length)
+        {
+            let to = SocketAddr::new(to.ip(), 0).into();
+            // Like any ICMP error, it may be lost.
+            let _ = send(&sockets.icmp, &to, &control, &[IoSlice::new(&message)]);
+        }
+    }
+
+    /// The source address goes in a `pktinfo`.
+    fn speak_for(&self, from: SocketAddr, to: SocketAddr) -> Option<(&ReplySockets, Control)> {
         let mut control = Control::EMPTY;
         let mut info = [0; size_of::<libc::in6_pktinfo>()];
         let socket = match (from.ip().to_canonical(), to) {
@@ -71,8 +90,6 @@ impl Replier {
             }
             _ => return None,
         };
-        let mark = SOURCE_PORT_MARK | u32::from(from.port());
-        control.push(libc::SOL_SOCKET, libc::SO_MARK, &mark.to_ne_bytes());
         Some((socket, control))
     }
 }

@@ -1,22 +1,26 @@
 //! UDP flows: each datagram finds its association, or starts one.
 
 pub(super) mod association;
+mod held;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tracing::warn;
 
-use super::Inbound;
 use super::choice::{Choice, Request};
+use super::{Inbound, dns};
 use crate::anytls::wire::address::Address;
 use crate::config::{Network, Target};
 use crate::datapath::{Replier, UdpIngress};
+use crate::dns::{Carrier, Entrance};
 use crate::flows::Door;
+use crate::sniff::Quic;
 use association::{Association, Pushed};
+use held::{Held, Opening};
 
 /// Public servers end a stream that brings a larger datagram, so those travel apart.
 const SERVER_LIMIT: usize = 16_384;
@@ -24,15 +28,25 @@ const SERVER_LIMIT: usize = 16_384;
 const MAX_ROUTES: usize = 8192;
 const SWEEP: Duration = Duration::from_secs(10);
 
+/// A client and a destination.
+type Pair = (SocketAddr, SocketAddr);
+
 /// The way back to clients.
 pub trait Replies: Clone + Send + Sync + Unpin + 'static {
     /// Sends datagrams under the address `from`, without waiting. Returns how many went.
     fn send(&self, from: SocketAddr, to: SocketAddr, datagrams: &[&[u8]]) -> usize;
+
+    /// Tells a client, if there is a way to, that `from` has refused `length` bytes.
+    fn refuse(&self, _from: SocketAddr, _to: SocketAddr, _length: usize) {}
 }
 
 impl Replies for Replier {
     fn send(&self, from: SocketAddr, to: SocketAddr, datagrams: &[&[u8]]) -> usize {
         Self::send(self, from, to, datagrams)
+    }
+
+    fn refuse(&self, from: SocketAddr, to: SocketAddr, length: usize) {
+        Self::refuse(self, from, to, length);
     }
 }
 
@@ -41,10 +55,11 @@ pub async fn serve(inbound: Arc<Inbound>, mut ingress: UdpIngress, replier: Repl
     let mut sweeps = tokio::time::interval(SWEEP);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        let mut now = None;
+        let (mut now, due) = (None, flows.held.next_due());
         tokio::select! {
             biased;
             _ = sweeps.tick() => flows.sweep(),
+            () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => flows.release_due(),
             received = ingress.recv(|client, to, data| flows.forward(*now.get_or_insert_with(Instant::now), client, to, data)) => {
                 if let Err(error) = received {
                     warn!("cannot receive UDP: {error}");
@@ -60,13 +75,17 @@ pub struct UdpFlows<R> {
     door: Door,
     replies: R,
     /// Keeps each pair on its exit whatever reloads do, and spares most datagrams the rules.
-    routes: HashMap<(SocketAddr, SocketAddr), Route>,
+    routes: HashMap<Pair, Route>,
+    held: Held,
     associations: HashMap<Cone, Arc<Association>>,
 }
 
 struct Route {
     exit: Target,
-    association: Arc<Association>,
+    /// `None` if the flow is rejected.
+    association: Option<Arc<Association>>,
+    /// Only a flow's first datagrams show it.
+    sniffed: Option<Arc<str>>,
     used: Instant,
 }
 
@@ -86,66 +105,123 @@ impl<R: Replies> UdpFlows<R> {
             door,
             replies,
             routes: HashMap::new(),
+            held: Held::default(),
             associations: HashMap::new(),
         }
     }
 
     pub fn forward(&mut self, now: Instant, client: SocketAddr, to: SocketAddr, data: &[u8]) {
-        if self.queue(now, client, to, data) != Pushed::Queued {
-            self.inbound.counters.udp_dropped.add(1);
+        let pair = (client, to);
+        if to.port() == dns::PORT && self.intercept(pair, data) {
+            return;
+        }
+        let Some(route) = self.routes.get_mut(&pair) else {
+            return self.open(now, pair, data);
+        };
+        route.used = now;
+        let oversize = data.len() > SERVER_LIMIT;
+        let association = route.association.as_ref().filter(|_| !oversize);
+        match association.map_or(Pushed::Ended, |it| it.push(now, to, data)) {
+            Pushed::Queued => {}
+            Pushed::Dropped => self.inbound.counters.udp_dropped.add(1),
+            Pushed::Ended => {
+                let (sniffed, exit) = (route.sniffed.clone(), oversize.then(|| route.exit.clone()));
+                self.route(now, pair, sniffed, exit, data);
+            }
         }
     }
 
-    fn queue(&mut self, now: Instant, client: SocketAddr, to: SocketAddr, data: &[u8]) -> Pushed {
-        let oversize = data.len() > SERVER_LIMIT;
-        let mut exit = None;
-        if let Some(route) = self.routes.get_mut(&(client, to)) {
-            route.used = now;
-            match if oversize {
-                Pushed::Ended
-            } else {
-                route.association.push(now, to, data)
-            } {
-                Pushed::Ended => exit = oversize.then(|| route.exit.clone()),
-                pushed => return pushed,
-            }
+    /// Returns whether the datagram is a DNS query, and will be answered.
+    fn intercept(&self, (client, to): Pair, data: &[u8]) -> bool {
+        let query = (self.door == Door::Lan).then(|| self.inbound.intercept(client.ip(), data));
+        let Some(query) = query.flatten() else {
+            return false;
+        };
+        let replies = self.replies.clone();
+        let origin = (client.ip(), Entrance::Intercepted, Carrier::Datagram);
+        self.inbound.answer(query, origin, move |reply| {
+            replies.send(to, client, &[&reply]);
+        });
+        true
+    }
+
+    /// For a pair that has no route.
+    fn open(&mut self, now: Instant, pair: Pair, data: &[u8]) {
+        let is_hello = || Quic::recognises(data) && self.inbound.wants_name(&self.request(pair));
+        if !self.held.holds(pair) && !is_hello() {
+            self.route(now, pair, None, None, data);
+        } else if let Some(opening) = self.held.push(now, pair, data) {
+            self.release(now, &opening);
         }
-        let request = Request::new(self.door, Network::Udp, client, &Address::Ip(to));
+    }
+
+    fn release_due(&mut self) {
+        let now = Instant::now();
+        while let Some(opening) = self.held.pop_due(now) {
+            self.release(now, &opening);
+        }
+    }
+
+    fn release(&mut self, now: Instant, opening: &Opening) {
+        for data in &opening.datagrams {
+            self.route(now, opening.pair, opening.name.clone(), None, data);
+        }
+    }
+
+    fn request(&self, (client, to): Pair) -> Request {
+        Request::new(self.door, Network::Udp, client, &Address::Ip(to))
+    }
+
+    /// Sends a datagram through `exit`, or else the one that the rules name, and remembers which.
+    fn route(
+        &mut self,
+        now: Instant,
+        pair: Pair,
+        sniffed: Option<Arc<str>>,
+        exit: Option<Target>,
+        data: &[u8],
+    ) {
+        let (client, to) = pair;
+        let request = Request {
+            name: sniffed,
+            ..self.request(pair)
+        };
         let mut choice = self.inbound.decide(&request);
         choice.target = exit.unwrap_or(choice.target);
-        let exit = choice.target.clone();
-        if exit.rejects() {
-            return Pushed::Dropped;
-        }
-
-        let cone = Cone {
-            client,
-            exit: exit.clone(),
-            ipv6: to.is_ipv6(),
-            oversize,
+        let (exit, oversize) = (choice.target.clone(), data.len() > SERVER_LIMIT);
+        let association = match self.inbound.outbounds.resolve(exit.clone()) {
+            Target::Reject => {
+                self.replies.refuse(to, client, data.len());
+                None
+            }
+            Target::RejectDrop => None,
+            _ => {
+                let cone = Cone {
+                    client,
+                    exit: exit.clone(),
+                    ipv6: to.is_ipv6(),
+                    oversize,
+                };
+                let open = self.associations.get(&cone);
+                let joined = open.map(|open| (open.clone(), open.push(now, to, data)));
+                let joined = joined.filter(|(_, pushed)| *pushed != Pushed::Ended);
+                let joined = joined.or_else(|| self.start(now, cone, &request, choice, to, data));
+                if !matches!(joined, Some((_, Pushed::Queued))) {
+                    self.inbound.counters.udp_dropped.add(1);
+                }
+                joined.map(|(association, _)| association)
+            }
         };
-        let joined = self
-            .associations
-            .get(&cone)
-            .map(|open| (open.clone(), open.push(now, to, data)));
-        let joined = joined.filter(|(_, pushed)| *pushed != Pushed::Ended);
-        let Some((association, pushed)) =
-            joined.or_else(|| self.start(now, cone, &request, choice, to, data))
-        else {
-            return Pushed::Dropped;
-        };
-        if !oversize && (self.routes.len() < MAX_ROUTES || self.routes.contains_key(&(client, to)))
-        {
-            self.routes.insert(
-                (client, to),
-                Route {
-                    exit,
-                    association,
-                    used: now,
-                },
-            );
+        let has_room = self.routes.len() < MAX_ROUTES || self.routes.contains_key(&pair);
+        if has_room && !oversize && (association.is_some() || request.name.is_some()) {
+            let route = Route {
+                exit,
+                association,
+                sniffed: request.name,
+                used: now,
+            };
+            self.routes.insert(pair, route);
         }
-        pushed
     }
 
     fn start(
@@ -168,7 +244,7 @@ impl<R: Replies> UdpFlows<R> {
         };
         // Flows that fail at once must not fill the table between sweeps.
         if self.associations.len() >= 2 * super::MAX_UDP_FLOWS {
-            self.sweep();
+            self.forget_ended();
         }
         let association = Arc::new(Association::new(cone.client, now, &inbound.counters));
         // Queued before its task exists, the first datagram cannot be missed.
@@ -183,11 +259,19 @@ impl<R: Replies> UdpFlows<R> {
         Some((association, pushed))
     }
 
-    /// Forgets what has ended, and gives its memory back.
+    /// To be called every few seconds.
     pub fn sweep(&mut self) {
+        self.release_due();
+        self.forget_ended();
+    }
+
+    fn forget_ended(&mut self) {
         let (now, limit) = (Instant::now(), self.inbound.udp_timeout());
-        self.routes
-            .retain(|_, route| now - route.used < limit && !route.association.has_ended());
+        self.routes.retain(|_, route| {
+            route.association.take_if(|it| it.has_ended());
+            let is_of_use = route.association.is_some() || route.sniffed.is_some();
+            is_of_use && now - route.used < limit
+        });
         self.associations
             .retain(|_, association| !association.has_ended());
         self.routes.shrink_to(self.routes.len() * 2);

@@ -51,7 +51,6 @@ impl BuiltIn {
         self.options.lock().clone()
     }
 
-    /// Replaces the system's resolver.
     pub fn resolve_with(&self, resolver: Weak<dyn DirectResolver>) {
         self.resolver.get_or_init(|| resolver);
     }
@@ -76,11 +75,11 @@ impl BuiltIn {
     }
 
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        if let Some(resolver) = self.resolver.get().and_then(Weak::upgrade) {
-            return resolver.resolve(name).await;
-        }
-        let found = tokio::net::lookup_host((name, 0)).await?;
-        Ok(found.map(|address| address.ip()).collect())
+        let resolver = self.resolver.get().and_then(Weak::upgrade);
+        resolver
+            .ok_or(io::ErrorKind::NotConnected)?
+            .resolve(name)
+            .await
     }
 }
 

@@ -130,7 +130,7 @@ pub async fn open(url: &Url, stream: Stream) -> Result<Connection, Error> {
     Connection::open(secured.map_err(explain_handshake)?).await
 }
 
-fn explain_handshake(error: io::Error) -> Error {
+pub fn explain_handshake(error: io::Error) -> Error {
     match error.downcast::<rustls::Error>() {
         Ok(error) => Error::Tls(match anytls::Error::from(error.clone()) {
             clock @ anytls::Error::Clock(_) => clock.to_string(),

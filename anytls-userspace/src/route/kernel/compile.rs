@@ -36,7 +36,7 @@ pub fn named(router: &Router, facts: &Facts<'_>) -> Result<Diagram, Error> {
     };
     let mut settled = rules.agreement(&Diagram::Leaf(0));
     drop(rules);
-    if router.answers_dns {
+    if router.answers_dns() {
         settled = settled.and_then(|rules| choose(&port(53), facts, &TO_DAEMON, &rules));
     }
     settled.map_err(|TooLarge| too_large())

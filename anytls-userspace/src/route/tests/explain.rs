@@ -12,7 +12,7 @@ const RULES: [&str; 5] = [
 
 fn routing(answers_dns: bool) -> Routing {
     let mut router = router(&RULES);
-    router.answers_dns = answers_dns;
+    router.dns_policies = answers_dns.then(Default::default);
     Routing::new(router)
 }
 

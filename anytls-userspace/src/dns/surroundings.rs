@@ -1,0 +1,106 @@
+//! What the host's files and interfaces say about which servers and clients are near.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use nix::ifaddrs::getifaddrs;
+use nix::sys::socket::SockaddrStorage;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::config::Remote;
+
+const FRESH_FOR: Duration = Duration::from_secs(2);
+/// The WAN's own servers come before a local forwarder, which may forward to us.
+const RESOLVER_FILES: [&str; 3] = [
+    "/tmp/resolv.conf.d/resolv.conf.auto",
+    "/run/systemd/resolve/resolv.conf",
+    "/etc/resolv.conf",
+];
+const MAX_SYSTEM_SERVERS: usize = 4;
+
+#[derive(Default)]
+pub struct Surroundings {
+    lan: Mutex<Vec<String>>,
+    last: Mutex<Option<(Instant, Arc<View>)>>,
+}
+
+pub struct View {
+    /// Each of the host's addresses with its prefix, and whether it is on the LAN.
+    subnets: Vec<(IpNet, bool)>,
+    pub system_servers: Vec<Arc<Remote>>,
+}
+
+impl Surroundings {
+    pub fn set_lan(&self, interfaces: Vec<String>) {
+        *self.lan.lock() = interfaces;
+        *self.last.lock() = None;
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        let mut last = self.last.lock();
+        last.take_if(|(taken, _)| taken.elapsed() >= FRESH_FOR);
+        let (_, view) = last.get_or_insert_with(|| (Instant::now(), self.look().into()));
+        view.clone()
+    }
+
+    fn look(&self) -> View {
+        let subnets = getifaddrs().into_iter().flatten().filter_map(|it| {
+            let subnet = IpNet::with_netmask(ip(&it.address?)?, ip(&it.netmask?)?).ok()?;
+            Some((subnet, self.lan.lock().contains(&it.interface_name)))
+        });
+        let texts = RESOLVER_FILES.map(std::fs::read_to_string);
+        let mut lists = texts.iter().flatten().map(|text| servers_in(text));
+        View {
+            subnets: subnets.collect(),
+            system_servers: lists.find(|list| !list.is_empty()).unwrap_or_default(),
+        }
+    }
+}
+
+impl View {
+    /// Whether no proxy could reach it: it is private, ours, or on the LAN.
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        is_private(address) || self.is_inside(address)
+    }
+
+    /// Whether it is private or on a subnet of ours, as opposed to anyone on the internet.
+    pub fn is_neighbour(&self, address: IpAddr) -> bool {
+        is_private(address) || self.subnets.iter().any(|(it, _)| it.contains(&address))
+    }
+
+    /// Whether packets to it stay off the WAN.
+    pub fn is_inside(&self, address: IpAddr) -> bool {
+        let holds = |(subnet, on_lan): &(IpNet, bool)| {
+            subnet.addr() == address || (*on_lan && subnet.contains(&address))
+        };
+        address.is_loopback() || self.subnets.iter().any(holds)
+    }
+}
+
+pub fn is_private(address: IpAddr) -> bool {
+    address.is_loopback()
+        || address.is_unspecified()
+        || match address {
+            IpAddr::V4(ip) => {
+                ip.is_private() || ip.is_link_local() || matches!(ip.octets(), [100, 64..128, ..])
+            }
+            IpAddr::V6(ip) => ip.is_unique_local() || ip.is_unicast_link_local(),
+        }
+}
+
+fn ip(address: &SockaddrStorage) -> Option<IpAddr> {
+    let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
+    v4.or_else(|| address.as_sockaddr_in6().map(|it| it.ip().into()))
+}
+
+fn servers_in(text: &str) -> Vec<Arc<Remote>> {
+    let addresses = text.lines().filter_map(|line| {
+        let address = line.trim().strip_prefix("nameserver")?;
+        address.split_whitespace().next()?.parse::<IpAddr>().ok()
+    });
+    let servers = addresses.map(|address| Remote::udp((address, 53).into()).into());
+    servers.take(MAX_SYSTEM_SERVERS).collect()
+}

@@ -1,0 +1,128 @@
+//! Takes DNS queries from clients: those meant for outside resolvers, and those to `dns.listen`.
+
+mod listener;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tracing::warn;
+
+pub use listener::DnsListener;
+
+use super::Inbound;
+use super::client::Client;
+use crate::anytls::Endpoint;
+use crate::dns::{self, Carrier, Entrance, Query};
+use crate::route;
+
+pub const PORT: u16 = 53;
+/// Queries that may wait for their answers, from all clients.
+pub const MAX_QUERIES: usize = 4096;
+const MAX_QUERY_BYTES: u16 = 4096;
+/// Queries that may wait for their answers on one connection.
+const MAX_PIPELINED: usize = 64;
+/// How long a connection may be silent, or leave a reply unread.
+const IDLE_LIMIT: Duration = Duration::from_secs(10);
+
+impl Inbound {
+    /// The query in a LAN client's message to port 53, if it is ours to answer.
+    pub(super) fn intercept(&self, client: IpAddr, message: &[u8]) -> Option<Query> {
+        let message = self.dns.intercepts(client).then_some(message)?;
+        Query::parse(message).filter(Query::wants_recursion)
+    }
+
+    /// Answers in the background, unless too many are waiting.
+    pub(super) fn answer(
+        self: &Arc<Self>,
+        query: Query,
+        (client, entrance, carrier): (IpAddr, Entrance, Carrier),
+        send: impl FnOnce(Vec<u8>) + Send + 'static,
+    ) {
+        let Some(pass) = self.dns_admission.admit(client) else {
+            warn!("refusing DNS queries from {client}: too many are waiting");
+            return send(query.failure());
+        };
+        let inbound = self.clone();
+        self.spawn(async move {
+            let _pass = pass;
+            let device = inbound.datapath.as_ref().and_then(|it| it.client(client));
+            let asker = route::Client {
+                address: client,
+                mac: device.as_ref().and_then(|device| device.mac),
+                interface: device.as_ref().map(|device| &*device.interface),
+            };
+            // A forwarder on the router asks for devices that we cannot tell apart.
+            let asker = (!client.is_loopback()).then_some(&asker);
+            send(inbound.dns.answer(&query, asker, entrance, carrier).await);
+        });
+    }
+
+    /// Serves a connection to an outside port 53, or returns it with all that was read from it.
+    pub(super) async fn intercept_stream(
+        self: &Arc<Self>,
+        mut client: Client,
+        source: SocketAddr,
+        mut first: Vec<u8>,
+    ) -> Option<(Client, Vec<u8>)> {
+        if self.dns.intercepts(source.ip())
+            && let Ok(Some(end)) = timeout(IDLE_LIMIT, read_first(&mut client, &mut first)).await
+            && self.intercept(source.ip(), &first[2..end]).is_some()
+        {
+            (self.converse(client, source.ip(), &first, Entrance::Intercepted)).await;
+            return None;
+        }
+        Some((client, first))
+    }
+
+    /// Answers a connection's queries as their answers come, in any order.
+    async fn converse(
+        self: &Arc<Self>,
+        mut client: Client,
+        source: IpAddr,
+        first: &[u8],
+        entrance: Entrance,
+    ) {
+        client.ended_cleanly();
+        let (reader, mut writer) = tokio::io::split(client);
+        let mut reader = first.chain(reader);
+        let (replies, mut ready) = mpsc::channel(MAX_PIPELINED);
+        let read = async move {
+            while let Ok(slot) = replies.clone().reserve_owned().await
+                && let Ok(Ok(message)) =
+                    timeout(IDLE_LIMIT, dns::read_framed(&mut reader, MAX_QUERY_BYTES)).await
+            {
+                let send = move |reply| drop(slot.send(reply));
+                match Query::parse(&message) {
+                    Some(query) => self.answer(query, (source, entrance, Carrier::Stream), send),
+                    None => dns::refusal(&message).map_or((), send),
+                }
+            }
+            Ok(())
+        };
+        let write = async {
+            while let Some(reply) = ready.recv().await {
+                timeout(IDLE_LIMIT, writer.write_all(&dns::framed(&reply))).await??;
+            }
+            io::Result::Ok(())
+        };
+        let _ = tokio::try_join!(read, write);
+    }
+}
+
+/// Reads until `bytes` hold a whole message, and returns its end; `None` if they never will.
+async fn read_first(client: &mut Client, bytes: &mut Vec<u8>) -> Option<usize> {
+    loop {
+        if let Some(length) = bytes.first_chunk().copied().map(u16::from_be_bytes) {
+            let end = (length <= MAX_QUERY_BYTES).then(|| 2 + usize::from(length))?;
+            if bytes.len() >= end {
+                return Some(end);
+            }
+        }
+        client.read_buf(bytes).await.ok().filter(|read| *read > 0)?;
+    }
+}

@@ -1,0 +1,93 @@
+//! Waits, no longer than it must, for the bytes that name a TCP flow's destination.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::time::{Instant, timeout_at};
+
+use crate::sniff::{self, Miss};
+
+/// For a client that should be speaking: long enough for a lost segment to come again.
+const PATIENT: Duration = Duration::from_secs(1);
+/// For a client that may be waiting for the server.
+const BRIEF: Duration = Duration::from_millis(100);
+const READ_BYTES: usize = 2048;
+
+/// Adds what it reads to `first`. An error is left for the relay to find again.
+pub async fn name(
+    client: &mut (impl AsyncRead + Unpin),
+    port: u16,
+    first: &mut Vec<u8>,
+) -> Option<Arc<str>> {
+    let start = Instant::now();
+    loop {
+        match sniff::stream(first) {
+            Err(Miss::Incomplete) => {}
+            found => return found.ok(),
+        }
+        let limit = if first.is_empty() {
+            wait_on(port)?
+        } else {
+            PATIENT
+        };
+        first.reserve(READ_BYTES);
+        let read = timeout_at(start + limit, client.read_buf(first)).await;
+        if !matches!(read, Ok(Ok(1..))) {
+            first.shrink_to_fit();
+            return None;
+        }
+    }
+}
+
+/// How long to wait for a first byte; `None` where the server speaks first.
+fn wait_on(port: u16) -> Option<Duration> {
+    match port {
+        80 | 443 => Some(PATIENT),
+        // FTP, SSH, Telnet, SMTP, POP3, NNTP, IMAP, rsync, MySQL, ManageSieve and VNC.
+        21..=23 | 25 | 110 | 119 | 143 | 587 | 873 | 2222 | 2525 | 3306 | 4190 | 5900..=5909 => {
+            None
+        }
+        _ => Some(BRIEF),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+    use tokio::time::sleep;
+
+    use super::*;
+
+    /// Sends each piece 60 ms after the last. Returns the name, and the milliseconds that it took.
+    async fn run(port: u16, pieces: &'static [&str]) -> (Option<String>, u128) {
+        let (mut ours, mut theirs) = tokio::io::duplex(256);
+        let _client = tokio::spawn(async move {
+            for piece in pieces {
+                theirs.write_all(piece.as_bytes()).await.unwrap();
+                sleep(Duration::from_millis(60)).await;
+            }
+            theirs
+        });
+        let (start, mut first) = (Instant::now(), Vec::new());
+        let found = name(&mut ours, port, &mut first).await;
+        assert!(pieces.concat().as_bytes().starts_with(&first));
+        (
+            found.as_deref().map(String::from),
+            start.elapsed().as_millis(),
+        )
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_promising_start_is_waited_for() {
+        for port in [22, 25, 3306] {
+            assert_eq!(run(port, &[]).await, (None, 0));
+        }
+        assert_eq!(run(1883, &["\x10\x0c\0\x04MQTT"]).await, (None, 0));
+        assert_eq!(run(443, &["SSH-2.0-"]).await, (None, 0));
+        assert_eq!(run(7000, &[]).await, (None, 100));
+        assert_eq!(run(7000, &["GET / HTTP/1.1\r\n"]).await, (None, 1000));
+        let pieces = &["GE", "T / HTTP/1.1\r\nHost: a.exam", "ple\r\n"];
+        assert_eq!(run(7000, pieces).await, (Some("a.example".into()), 120));
+    }
+}
