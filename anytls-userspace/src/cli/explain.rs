@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::{DEFAULT_CONFIG, print_json};
-use crate::config::{self, Network};
+use crate::config::{self, Mode, Network};
 use crate::control::{self, Request};
 use crate::daemon::Setup;
 use crate::datapath;
@@ -108,6 +108,7 @@ fn print(out: &mut impl Write, found: &Explanation) -> Result<()> {
     };
     let rule = match (&found.rule, found.rule_number) {
         (Some(rule), Some(number)) => format!("{rule} (number {number})"),
+        _ if found.mode == Mode::Rule => "none".into(),
         _ => format!("none (the mode is {})", found.mode.name()),
     };
     let exit = match &found.target {

@@ -197,6 +197,7 @@ fn known_kind(word: &str) -> Result<&'static str, Error> {
     let error = Error::new(format!("{} is not a type of rule", quote(word)));
     Err(match closest(word, KINDS.iter().copied()) {
         Some(kind) => error.fix(format!("did you mean `{kind}`?")),
+        None if word.contains('，') => error.fix("use plain ASCII commas"),
         None => error.fix("a rule looks like `DOMAIN-SUFFIX,example.org,DIRECT`"),
     })
 }

@@ -179,6 +179,10 @@ impl<'a> Loader<'a> {
                 format!("{label}: skipped {skipped} of {all} entries, the first on {first}");
             self.warnings.push(warning);
         }
+        let is_file = matches!(provider.source, ListSource::File { .. });
+        if is_file && tally == Some(Tally::default()) {
+            self.warnings.push(format!("{label} is empty"));
+        }
         self.lists.push(List {
             name: name.into(),
             tally,

@@ -230,11 +230,20 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Error {
     let line = error.location().map(|location| location.line());
     let source = line.and_then(|line| text.lines().nth(line.saturating_sub(1)));
     let indent = source.map(|source| &source[..source.len() - source.trim_start().len()]);
+    let first = line.map_or(usize::MAX, |line| line.saturating_sub(2));
+    let mut nearby = (text.lines().skip(first).take(2)).filter_map(|line| line.split('#').next());
     let known = CAUSES.iter().find(|(sign, ..)| message.contains(sign));
     let (cause, fix) = match known {
         _ if indent.is_some_and(|indent| indent.contains('\t')) => {
             ("the line is indented with a tab", "indent with spaces")
         }
+        _ if source.is_some_and(|source| source.starts_with("```")) => {
+            ("the line is a Markdown code fence", "remove it")
+        }
+        _ if nearby.any(|line| line.contains(['\u{a0}', '\u{3000}', '：'])) => (
+            "this line or the one above holds a look-alike of a space or a colon",
+            "type it again in plain ASCII",
+        ),
         Some((_, cause, fix)) => (*cause, *fix),
         None => ("this is not valid YAML", INDENT),
     };

@@ -42,7 +42,8 @@ pub fn read_list(
         tally.count(line, text, outcome);
     };
 
-    let lines = (1..).zip(text.lines().map(without_comment));
+    let line_end = if text.contains('\n') { '\n' } else { '\r' };
+    let lines = (1..).zip(text.split(line_end).map(without_comment));
     match lines.clone().find(|(_, line)| !is_filler(line)) {
         Some((_, line)) if line.starts_with('<') => {
             return Err(Error::new("it is a web page, not a list").fix("use the raw file's URL"));

@@ -103,7 +103,8 @@ fn a_list_reads_the_same_however_it_was_saved() {
     let inline = "payload: [a.example, +.b.example, .c.example, '*.d.example', e.*.example]";
     let utf16 = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let latin1 = [b"# caf\xe9\n", yaml.as_bytes()].concat();
-    for content in [text.into(), yaml.into(), inline.into(), utf16, latin1] {
+    let mac = text.replace('\n', "").into();
+    for content in [text.into(), yaml.into(), inline.into(), utf16, latin1, mac] {
         let router = with_list("domain", &content).unwrap();
         assert_eq!(router.warnings(), [""; 0]);
         let listed = "a.example b.example x.x.b.example x.x.c.example x.d.example e.x.example";
