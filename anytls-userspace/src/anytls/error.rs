@@ -53,6 +53,8 @@ pub enum Error {
     Direct(String),
     #[error("rejected")]
     Rejected,
+    #[error("the group has no usable node")]
+    NoNode,
 }
 
 impl Error {
@@ -82,6 +84,7 @@ impl Error {
             Self::NoReply => "no_reply",
             Self::Direct(_) => "direct",
             Self::Rejected => "rejected",
+            Self::NoNode => "no_node",
         }
     }
 }

@@ -96,12 +96,19 @@ pub fn run(out: &mut impl Write, options: &Options) -> Result<ExitCode> {
     let turns = Arc::new(Semaphore::new(NODES_AT_ONCE));
     let resolver =
         (setup.as_ref()).map_or_else(|_| Arc::default(), |it| Bootstrap::new(&it.config));
-    let nodes = setup.map(|setup| setup.config.nodes).unwrap_or_default();
+    let mut nodes = Vec::new();
+    if let Ok(setup) = setup {
+        nodes.extend(setup.config.nodes.into_iter().map(Arc::new));
+        for (name, listed) in setup.lists.iter() {
+            report(vec![check_provider(name, listed.len())])?;
+            nodes.extend(listed);
+        }
+    }
     let start = |node| {
         let (turns, resolver) = (turns.clone(), resolver.clone());
         tokio::spawn(async move {
             let _turn = turns.acquire().await;
-            check_node(Arc::new(node), resolver).await
+            check_node(node, resolver).await
         })
     };
     for task in nodes.into_iter().map(start).collect::<Vec<_>>() {
@@ -122,6 +129,18 @@ pub fn run(out: &mut impl Write, options: &Options) -> Result<ExitCode> {
     } else {
         ExitCode::FAILURE
     })
+}
+
+fn check_provider(name: &str, nodes: usize) -> Check {
+    let subject = format!("provider {name}");
+    match nodes {
+        0 => Check::failed(
+            subject,
+            "there is no usable copy of its list",
+            "start the gateway, and see what `anytls-gateway nodes` says about it",
+        ),
+        _ => Check::passed(subject, format!("{nodes} nodes")),
+    }
 }
 
 fn check_system(setup: &Result<Setup, crate::config::Error>) -> Vec<Check> {

@@ -96,6 +96,8 @@ struct Warning {
     message: String,
     subjects: Vec<String>,
     count: usize,
+    /// It is about a feature that we lack.
+    lacking: bool,
 }
 
 impl Warnings {
@@ -104,11 +106,22 @@ impl Warnings {
             message: message.into(),
             subjects: Vec::new(),
             count: 0,
+            lacking: false,
         });
     }
 
     /// Adds `subject` to the one warning with this message, so a thousand nodes make one line.
     pub fn about(&mut self, subject: &str, message: &str) {
+        self.add(subject, message);
+    }
+
+    /// Like [`Self::about`], for what a file made for mihomo asks of us in vain. `instead` says
+    /// what happens. All of these make a single warning together.
+    pub fn lacking(&mut self, subject: &str, instead: &str) {
+        self.add(subject, instead).lacking = true;
+    }
+
+    fn add(&mut self, subject: &str, message: &str) -> &mut Warning {
         let index = self.0.iter().position(|known| known.message == message);
         let index = index.unwrap_or_else(|| {
             self.push(message);
@@ -119,6 +132,7 @@ impl Warnings {
         if warning.subjects.len() < MAX_SUBJECTS {
             warning.subjects.push(quote(subject));
         }
+        warning
     }
 
     pub fn into_lines(self) -> Vec<String> {
@@ -132,7 +146,14 @@ impl Warnings {
             }
             line
         };
-        self.0.into_iter().map(line).collect()
+        let (lacking, others): (Vec<_>, Vec<_>) = self.0.into_iter().partition(|it| it.lacking);
+        let lacking: Vec<_> = lacking.into_iter().map(line).collect();
+        let lacking = (!lacking.is_empty())
+            .then(|| format!("some settings have no effect here. {}", lacking.join("; ")));
+        lacking
+            .into_iter()
+            .chain(others.into_iter().map(line))
+            .collect()
     }
 }
 

@@ -3,16 +3,24 @@
 mod condition;
 mod dns;
 mod error;
+mod exits;
+mod filter;
+mod foreign;
+mod groups;
+mod health_check;
 mod lan;
 mod link;
+mod mixed;
 mod name_pattern;
 mod name_server;
 mod node;
 mod proxies;
+mod proxy_providers;
 pub mod reader;
 mod rule;
 mod rule_providers;
 mod rules;
+mod subscription;
 #[cfg(test)]
 mod tests;
 
@@ -24,15 +32,21 @@ use tracing::level_filters::LevelFilter;
 pub use condition::{Condition, End, Network, parse_mac};
 pub use dns::{Dns, DnsPolicy, DnsService};
 pub use error::{Error, Warnings, closest, quote};
+pub use filter::Filter;
+pub use groups::{Balance, Group, Strategy};
+pub use health_check::{HealthCheck, Page};
 pub use lan::Lan;
+pub use mixed::Mixed;
 pub use name_pattern::NamePattern;
 pub use name_server::{NameServer, Protocol, Remote};
 pub use node::{IpVersion, Node, PoolOptions, Secret, SocketOptions, TlsOptions, Trust};
 pub use proxies::{NodeDefaults, NodeReader, Origin};
-use reader::{Document, Table, Value};
+pub use proxy_providers::{NodeSource, ProxyProvider, Subscription};
+use reader::{Document, Value};
 pub use rule::{Mode, Rule, Target};
 pub use rule_providers::{Behavior, ListDownload, ListSource, MAX_LIST_BYTES, RuleProvider};
 pub use rules::Rules;
+pub use subscription::NodeList;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -44,6 +58,9 @@ pub struct Config {
     /// Already applied to `nodes`. Its `socket` is also for flows that the daemon sends direct.
     pub defaults: NodeDefaults,
     pub nodes: Vec<Node>,
+    pub providers: Vec<ProxyProvider>,
+    pub groups: Vec<Group>,
+    pub mixed: Mixed,
     pub rules: Rules,
     pub dns: Dns,
 }
@@ -80,32 +97,23 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
     let log_level = top.read("log-level", log_level)?;
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
     let defaults = NodeDefaults::default().overridden(&mut top)?;
-    let proxies = top.get("proxies");
     let dns = top.get("dns");
+    let mixed = Mixed::read(&mut top, &mut warnings)?;
+    let exits = exits::Sections::take(&mut top);
     let rules = rules::Sections::take(&mut top)?;
     // Every section has been asked for by now. A misspelt one explains what would fail below.
-    check_unknown(&top, &mut warnings)?;
+    foreign::check(&top, &mut warnings)?;
 
-    let mut reader = NodeReader {
-        defaults: &defaults,
-        origin: Origin::Local(base_dir),
-        warnings: &mut warnings,
-    };
-    let nodes = proxies.map(|section| reader.section(section)).transpose()?;
-    let nodes = nodes.unwrap_or_default();
-    if nodes.is_empty() {
-        let error = Error::new("no node is configured yet");
-        return Err(error.fix("add your AnyTLS server or its anytls:// link under `proxies`"));
-    }
-    let names: Vec<_> = nodes.iter().map(|node| node.name.clone()).collect();
-    let rules = rules.read(&names, lan.as_ref(), base_dir, &mut warnings)?;
+    let mut exits = exits.read(&defaults, base_dir, &mut warnings)?;
+    let rules = rules.read(&exits.names, lan.as_ref(), base_dir, &mut warnings)?;
+    exits.note_targets(rules.list.iter().map(|rule| &rule.target));
     let mut reader = dns::DnsReader {
-        proxies: &names,
+        proxies: &exits.names,
         providers: &rules.providers,
         warnings: &mut warnings,
     };
     let dns = dns.map(|section| reader.section(section)).transpose()?;
-    if lan.is_none() {
+    if lan.is_none() && mixed.listen.is_empty() {
         return Err(Error::new("`lan` is missing, so there is nothing to serve").fix(lan::EXAMPLE));
     }
 
@@ -115,7 +123,10 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
         log_level: log_level.unwrap_or(LevelFilter::INFO),
         udp_timeout: udp_timeout.unwrap_or(Duration::from_mins(5)),
         defaults,
-        nodes,
+        nodes: exits.nodes,
+        providers: exits.providers,
+        groups: exits.groups,
+        mixed,
         rules,
         dns: dns.unwrap_or_default(),
     };
@@ -137,20 +148,4 @@ fn log_level(value: Value<'_>) -> Result<LevelFilter, Error> {
         ("debug", LevelFilter::DEBUG),
         ("trace", LevelFilter::TRACE),
     ])
-}
-
-/// Files made for other programs, and keys that only hold anchors, must still load.
-fn check_unknown(top: &Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
-    for key in top.unknown() {
-        match key.name() {
-            "proxy" | "Proxy" | "node" | "nodes" => {
-                return Err(key.error().fix("did you mean `proxies`?"));
-            }
-            _ if key.suggestion.is_some() => return Err(key.error()),
-            "interfaces" => return Err(key.error().fix("indent it under `lan`")),
-            name if name.starts_with("x-") => {}
-            name => warnings.about(name, "these top-level keys are ignored"),
-        }
-    }
-    Ok(())
 }

@@ -1,6 +1,5 @@
 //! The `proxies` section, and single nodes wherever they come from.
 
-use std::collections::HashSet;
 use std::net::IpAddr;
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -10,7 +9,7 @@ use rustls::pki_types::{CertificateDer, ServerName};
 
 use super::reader::{self, Table, Value};
 use super::{Error, Warnings, lan, link, quote};
-use super::{IpVersion, Node, PoolOptions, Secret, SocketOptions, Target, TlsOptions, Trust};
+use super::{IpVersion, Node, PoolOptions, Secret, SocketOptions, TlsOptions, Trust};
 
 /// Settings that the top level gives every node and that each node may override.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,24 +99,6 @@ pub enum Origin<'a> {
 }
 
 impl NodeReader<'_> {
-    pub(super) fn section(&mut self, section: Value<'_>) -> Result<Vec<Node>, Error> {
-        let mut nodes = Vec::new();
-        let mut names = HashSet::new();
-        for entry in section.list()? {
-            let node = self.entry(entry)?;
-            if Target::built_in(&node.name).is_some_and(|it| it.name() == &*node.name) {
-                let error = entry.error(format!("{} is a built-in target", quote(&node.name)));
-                return Err(error.fix("give the node another name"));
-            }
-            if !names.insert(node.name.clone()) {
-                let error = entry.error(format!("two nodes are named {}", quote(&node.name)));
-                return Err(error.fix("rename one of them"));
-            }
-            nodes.push(node);
-        }
-        Ok(nodes)
-    }
-
     /// One entry of a `proxies` list: a table or a link.
     pub fn entry(&mut self, entry: Value<'_>) -> Result<Node, Error> {
         if entry.is_table() {
@@ -198,12 +179,12 @@ impl NodeReader<'_> {
         if let Some(value) = filled(table, "client-fingerprint")
             && !value.word()?.eq_ignore_ascii_case("none")
         {
-            self.warnings.about(name, NO_IMITATION);
+            self.warnings.lacking(name, NO_IMITATION);
         }
         for key in ["tfo", "mptcp"] {
             if table.read(key, Value::boolean)? == Some(true) {
                 let message = format!("`{key}` is ignored, and these nodes use ordinary TCP");
-                self.warnings.about(name, &message);
+                self.warnings.lacking(name, &message);
             }
         }
         Ok(())
@@ -267,7 +248,7 @@ fn password(table: &mut Table<'_>) -> Result<Secret, Error> {
     }
 }
 
-fn host(value: Value<'_>) -> Result<ServerName<'static>, Error> {
+pub(super) fn host(value: Value<'_>) -> Result<ServerName<'static>, Error> {
     let text = value.word()?;
     let bare = text.strip_prefix('[').and_then(|t| t.strip_suffix(']'));
     if let Ok(address) = bare.unwrap_or(text).parse::<IpAddr>() {
@@ -291,7 +272,7 @@ fn alpn(value: Value<'_>) -> Result<Vec<String>, Error> {
     Ok(protocols)
 }
 
-fn pin(value: Value<'_>) -> Result<[u8; 32], Error> {
+pub(super) fn pin(value: Value<'_>) -> Result<[u8; 32], Error> {
     let digits = value.word()?.chars().filter(|c| !matches!(c, ':' | ' '));
     let digits: Option<Vec<u8>> = digits.map(|c| c.to_digit(16)?.try_into().ok()).collect();
     match digits {
@@ -304,7 +285,7 @@ fn pin(value: Value<'_>) -> Result<[u8; 32], Error> {
     }
 }
 
-fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {
+pub(super) fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {
     let path = folder.join(value.word()?);
     let name = quote(&path.to_string_lossy());
     let pem = reader::read_file(&path, MAX_CA_BYTES)
@@ -323,7 +304,7 @@ fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {
 
 const MAX_SESSIONS: usize = 16_384;
 const MAX_CA_BYTES: usize = 1 << 20;
-const UNVERIFIED: &str = "`skip-cert-verify` lets anyone on the path pose as these nodes and read \
+pub(super) const UNVERIFIED: &str = "`skip-cert-verify` lets anyone on the path pose as these nodes and read \
     their traffic (`fingerprint` or `ca-file` would not)";
 const NO_IMITATION: &str =
     "`client-fingerprint` is ignored, and the TLS handshake imitates no browser for these nodes";

@@ -162,7 +162,7 @@ fn inline(payload: Option<Value<'_>>, behavior: Behavior) -> Result<Vec<Conditio
     entries.map(parse).collect()
 }
 
-fn url(value: Value<'_>) -> Result<Secret, Error> {
+pub(super) fn url(value: Value<'_>) -> Result<Secret, Error> {
     let url = value.word()?;
     let scheme = url.split_once("://").map(|(scheme, _)| scheme);
     match scheme.map(str::to_ascii_lowercase).as_deref() {
@@ -171,7 +171,7 @@ fn url(value: Value<'_>) -> Result<Secret, Error> {
     }
 }
 
-fn headers(value: Value<'_>) -> Result<Vec<(String, Secret)>, Error> {
+pub(super) fn headers(value: Value<'_>) -> Result<Vec<(String, Secret)>, Error> {
     let mut headers = Vec::new();
     for (name, values) in value.table()?.entries() {
         for value in values.list()? {

@@ -173,9 +173,9 @@ fn doubtful_settings_give_one_warning_each() {
     );
     let Loaded { config, warnings } = loaded(&text);
     assert_eq!(warnings.len(), 4, "{warnings:?}");
-    assert!(warnings[0].ends_with("`colour`"));
-    assert!(warnings[1].contains("skip-cert-verify") && warnings[1].ends_with("`a`, `b`"));
-    assert!(warnings[2].contains("client-fingerprint"));
+    assert!(warnings[1].ends_with("`colour`"));
+    assert!(warnings[2].contains("skip-cert-verify") && warnings[2].ends_with("`a`, `b`"));
+    assert!(warnings[0].contains("client-fingerprint"));
     assert!(warnings[3].contains("MATCH"));
     assert_eq!(config.rules.list[1].target, Target::Direct);
 }

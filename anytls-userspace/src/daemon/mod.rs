@@ -28,6 +28,8 @@ use crate::outbound::Outbounds;
 use crate::route::Routing;
 use crate::stats::Counters;
 
+/// Beside the config file.
+const STATE_FILE: &str = "state.json";
 /// Together these stay under 3 s; procd kills after 5.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 const THREAD_LIMIT: Duration = Duration::from_millis(200);
@@ -116,11 +118,17 @@ impl Daemon {
         setup: Setup,
         reloads: mpsc::Sender<ReloadReply>,
     ) -> Result<Self> {
-        let Setup { config, router, .. } = setup;
+        let Setup {
+            config,
+            lists,
+            router,
+            ..
+        } = setup;
         let counters = Arc::new(Counters::default());
         let bootstrap = Bootstrap::new(&config);
         let outbounds = Arc::new(Outbounds::new(counters.clone(), bootstrap.clone()));
-        outbounds.apply(&config);
+        outbounds.restore(config_path.with_file_name(STATE_FILE));
+        outbounds.apply(&config, lists);
 
         let routing = Arc::new(Routing::new(router));
         routing.set_shortcuts(|| outbounds.shortcuts().borrow().clone())?;
@@ -145,6 +153,7 @@ impl Daemon {
         dns_listener.apply(&config, &inbound).await;
         let mut services = JoinSet::new();
         services.spawn(dns.clone().tend());
+        services.spawn(outbounds.clone().watch());
         #[cfg(target_env = "gnu")]
         services.spawn(process::return_free_memory());
         if let (Some(datapath), Some(listeners)) = (&datapath, listeners) {
@@ -185,10 +194,11 @@ impl Daemon {
     /// Returns the new config's warnings. Whatever can fail comes before anything changes.
     async fn reload(&mut self) -> Result<Vec<String>> {
         let (path, datapath) = (self.config_path.clone(), self.gateway.datapath.clone());
-        let routing = self.gateway.routing.clone();
+        let (routing, outbounds) = (self.gateway.routing.clone(), self.gateway.outbounds.clone());
         let prepare = move || {
             let Setup {
                 config,
+                lists,
                 router,
                 warnings,
             } = Setup::load(&path)?;
@@ -201,12 +211,12 @@ impl Daemon {
                 routing.stage(&routing.router())?;
                 return Err(error);
             }
+            outbounds.apply(&config, lists);
             Ok((config, warnings))
         };
         let (config, warnings) = spawn_blocking(prepare).await??;
         logging::set_level(config.log_level);
         self.gateway.dns.apply(&config);
-        self.gateway.outbounds.apply(&config);
         self.gateway.routing.publish();
         self.inbound.apply(&config);
         self.gateway.sync_shortcuts().await;

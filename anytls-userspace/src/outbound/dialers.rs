@@ -1,6 +1,6 @@
-//! The pools of the nodes in use, and those of earlier nodes that still drain.
+//! Makes the nodes' pools, and sees those of retired nodes out.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,15 +22,8 @@ pub type Connect = Box<dyn Fn(Arc<Node>) -> Arc<dyn Connector> + Send + Sync>;
 pub struct Dialers {
     connect: Connect,
     counters: Arc<Counters>,
-    current: Mutex<Current>,
     draining: Arc<Mutex<VecDeque<Arc<Dialer>>>>,
     drains: TaskTracker,
-}
-
-#[derive(Default)]
-struct Current {
-    in_order: Vec<Arc<Dialer>>,
-    by_name: HashMap<Arc<str>, Arc<Dialer>>,
 }
 
 impl Dialers {
@@ -38,41 +31,17 @@ impl Dialers {
         Self {
             connect,
             counters,
-            current: Mutex::default(),
             draining: Arc::default(),
             drains: TaskTracker::new(),
         }
     }
 
-    /// Switches to `nodes`, whose names differ. Those that have not changed keep their pools.
-    pub fn replace<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) {
-        let mut current = self.current.lock();
-        let mut old = std::mem::take(&mut *current).by_name;
-        for node in nodes {
-            let unchanged = old
-                .get(&node.name)
-                .is_some_and(|dialer| **dialer.node() == *node);
-            let dialer = unchanged
-                .then(|| old.remove(&node.name))
-                .flatten()
-                .unwrap_or_else(|| {
-                    let node = Arc::new(node.clone());
-                    Arc::new(Dialer::new(
-                        node.clone(),
-                        (self.connect)(node),
-                        self.counters.clone(),
-                    ))
-                });
-            current.by_name.insert(node.name.clone(), dialer.clone());
-            current.in_order.push(dialer);
-        }
-        drop(current);
-        for dialer in old.into_values() {
-            self.drain(dialer);
-        }
+    pub fn open(&self, node: Arc<Node>) -> Arc<Dialer> {
+        let connector = (self.connect)(node.clone());
+        Arc::new(Dialer::new(node, connector, self.counters.clone()))
     }
 
-    fn drain(&self, dialer: Arc<Dialer>) {
+    pub fn drain(&self, dialer: Arc<Dialer>) {
         dialer.retire();
         let report = dialer.report();
         if report.sessions + report.dials_in_flight == 0 {
@@ -104,22 +73,13 @@ impl Dialers {
         });
     }
 
-    pub fn get(&self, name: &str) -> Option<Arc<Dialer>> {
-        self.current.lock().by_name.get(name).cloned()
+    pub fn draining(&self) -> Vec<Arc<Dialer>> {
+        self.draining.lock().iter().cloned().collect()
     }
 
-    /// The current ones in their config's order, then the draining ones.
-    pub fn all(&self) -> Vec<Arc<Dialer>> {
-        let mut all = self.current.lock().in_order.clone();
-        all.extend(self.draining.lock().iter().cloned());
-        all
-    }
-
-    /// Cuts every flow and joins every task.
+    /// Cuts the flows that still drain, and joins every task.
     pub async fn close(&self) {
-        let all = self.all();
-        *self.current.lock() = Current::default();
-        for dialer in all {
+        for dialer in self.draining() {
             dialer.close().await;
         }
         self.drains.close();

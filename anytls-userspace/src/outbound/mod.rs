@@ -1,31 +1,50 @@
-//! Takes a flow to the node that a rule has named.
+//! Takes a flow to the node that a rule has named, or that a group chooses.
 
 mod built_in;
+mod check;
+mod describe;
 mod dialers;
+mod exit;
+mod group;
+mod health;
 pub mod http;
 mod overview;
+mod provider;
+mod refresh;
+mod relay;
 mod resolver;
+mod saved;
 mod steer;
 mod stream;
+mod table;
+#[cfg(test)]
+mod tests;
+mod watch;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
-use tokio::sync::watch;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::sync::watch::{Receiver, Sender};
 
 use built_in::BuiltIn;
 pub use built_in::{DirectResolver, race as connect_to_any};
 use dialers::Dialers;
+use exit::Context;
 pub use overview::{
     Check, GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, Quota, Skipped,
 };
+pub use provider::Lists;
 use resolver::NodeAddresses;
 pub use resolver::SystemResolver;
 pub use steer::{Probe, Refusal, TestResult};
 pub use stream::Stream;
+use table::{Sources, Table};
 
-use crate::anytls::{Dialer, Error, Failure, Flow, Patience, Resolver, TlsConnector};
+use crate::anytls::{Dialer, Resolver, TlsConnector};
 use crate::config::{Config, Target};
 use crate::stats::Counters;
 
@@ -34,7 +53,12 @@ pub struct Outbounds {
     dialers: Dialers,
     addresses: Arc<NodeAddresses>,
     resolver: Arc<dyn Resolver>,
-    shortcuts: watch::Sender<HashMap<Arc<str>, Target>>,
+    /// Held while a table is built, which flows therefore never wait for.
+    sources: Mutex<Sources>,
+    table: Mutex<Arc<Table>>,
+    context: Context,
+    shortcuts: Sender<HashMap<Arc<str>, Target>>,
+    tests: Arc<Semaphore>,
 }
 
 /// What keeps related flows on one member of a `load-balance` group, besides their destination.
@@ -56,13 +80,74 @@ impl Outbounds {
             dialers: Dialers::new(Box::new(connect), counters),
             addresses,
             resolver,
-            shortcuts: watch::Sender::default(),
+            sources: Mutex::default(),
+            table: Mutex::default(),
+            context: Context::default(),
+            shortcuts: Sender::default(),
+            tests: Arc::new(Semaphore::new(steer::TESTS_AT_ONCE)),
         }
     }
 
-    pub fn apply(&self, config: &Config) {
+    /// Takes the groups' selections from this file, and saves them there from now on.
+    pub fn restore(&self, state_file: PathBuf) {
+        self.context.selections.restore(state_file);
+        self.context.changed();
+    }
+
+    /// Blocks. Nodes that have not changed keep their pools, and open flows go on in any case.
+    pub fn apply(self: &Arc<Self>, config: &Config, lists: Lists) {
         self.built_in.apply(&config.defaults.socket);
-        self.dialers.replace(&config.nodes);
+        let mut sources = self.sources.lock();
+        let mut old = std::mem::take(&mut sources.providers);
+        let mut providers = Vec::new();
+        for mut provider in lists.0 {
+            let before = old
+                .iter()
+                .position(|it| it.config.name == provider.config.name);
+            if let Some(index) = before {
+                provider = provider.succeed(&old[index]);
+            }
+            if let Some(kept) = before.filter(|index| Arc::ptr_eq(&old[*index], &provider)) {
+                old.remove(kept);
+            } else {
+                let work = self.clone().keep_fresh(provider.clone());
+                tokio::spawn(provider.retired.clone().run_until_cancelled_owned(work));
+            }
+            providers.push(provider);
+        }
+        for provider in old {
+            provider.retired.cancel();
+        }
+        *sources = Sources::new(config, providers);
+        self.rebuild(&sources);
+    }
+
+    fn rebuild(&self, sources: &Sources) {
+        let old = self.table();
+        let new = Arc::new(Table::build(sources, &old));
+        // So that `status` lists the nodes that the user has written down, used or not.
+        for node in &new.own_nodes {
+            node.open(&self.dialers);
+        }
+        *self.table.lock() = new.clone();
+        for node in old.nodes().filter(|node| !new.holds(node)) {
+            node.retire(&self.dialers);
+        }
+        self.publish_shortcuts();
+        let nodes: Vec<_> = new.nodes().map(|node| node.node.clone()).collect();
+        self.addresses.keep_only(&nodes);
+    }
+
+    fn table(&self) -> Arc<Table> {
+        self.table.lock().clone()
+    }
+
+    fn publish_shortcuts(&self) {
+        // Worked out under the channel's lock, so that the latest state is also the last sent.
+        self.shortcuts.send_if_modified(|published| {
+            let shortcuts = self.table().shortcuts(&self.context);
+            std::mem::replace(published, shortcuts) != *published
+        });
     }
 
     /// Sets what looks up the names of flows that go direct.
@@ -80,33 +165,15 @@ impl Outbounds {
     }
 
     /// The groups whose selection leads to a built-in target, so that the kernel can serve them.
-    pub fn shortcuts(&self) -> watch::Receiver<HashMap<Arc<str>, Target>> {
+    pub fn shortcuts(&self) -> Receiver<HashMap<Arc<str>, Target>> {
         self.shortcuts.subscribe()
     }
 
-    /// Carries a flow through the exit called `name`, until it ends.
-    pub async fn relay(&self, name: &str, mut flow: Flow, _: Affinity<'_>) -> Result<(), Failure> {
-        if let Some(target) = Target::built_in(name) {
-            return self.built_in.relay(&target, flow).await;
-        }
-        while let Some(dialer) = self.dialers.get(name) {
-            match dialer.relay(flow, Patience::Full).await {
-                // A reload has replaced the node while the flow was waiting.
-                Err(Failure {
-                    error: Error::Retired,
-                    undelivered: Some(back),
-                }) => flow = back,
-                outcome => return outcome,
-            }
-        }
-        Err(Failure {
-            error: Error::Retired,
-            undelivered: Some(flow),
-        })
-    }
-
+    /// The pools of the current nodes, as far as they have one, then those that still drain.
     pub fn dialers(&self) -> Vec<Arc<Dialer>> {
-        self.dialers.all()
+        let table = self.table();
+        let current = table.nodes().filter_map(|node| node.dialer());
+        current.chain(self.dialers.draining()).collect()
     }
 
     /// The nodes' own addresses, as far as they are known.
@@ -123,9 +190,28 @@ impl Outbounds {
         for dialer in self.dialers() {
             dialer.network_changed();
         }
+        let table = self.table();
+        for node in table.nodes() {
+            let mut health = node.health.lock();
+            if health.is_alive() == Some(false) {
+                health.doubt();
+            }
+        }
+        for (provider, _) in &table.providers {
+            provider.retry.notify_waiters();
+        }
     }
 
+    /// Cuts every flow.
     pub async fn close(&self) {
+        {
+            let mut sources = self.sources.lock();
+            for provider in std::mem::take(&mut *sources).providers {
+                provider.retired.cancel();
+            }
+            let table = std::mem::take(&mut *self.table.lock());
+            table.nodes().for_each(|node| node.retire(&self.dialers));
+        }
         self.dialers.close().await;
     }
 }

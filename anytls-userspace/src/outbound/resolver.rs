@@ -1,6 +1,6 @@
 //! The addresses of nodes that are given by name.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -54,14 +54,18 @@ impl NodeAddresses {
         }
     }
 
-    /// Where `nodes` are known to listen. Names that none of them has are forgotten.
+    /// Forgets the names that none of `nodes` has.
+    pub fn keep_only(&self, nodes: &[Arc<Node>]) {
+        let servers: HashSet<_> = nodes.iter().map(|node| &node.server).collect();
+        self.names.lock().retain(|name, _| servers.contains(name));
+    }
+
+    /// Where `nodes` are known to listen.
     pub fn endpoints(&self, nodes: &[Arc<Node>]) -> Vec<SocketAddr> {
-        let mut names = self.names.lock();
-        let mut kept = HashMap::new();
+        let names = self.names.lock();
         let mut endpoints = Vec::new();
         for node in nodes {
-            kept.extend(names.remove_entry(&node.server));
-            let resolved = kept
+            let resolved = names
                 .get(&node.server)
                 .map(|name| name.addresses.lock().clone());
             let addresses = node
@@ -71,7 +75,6 @@ impl NodeAddresses {
                 .chain(resolved.unwrap_or_default());
             endpoints.extend(addresses.map(|ip| SocketAddr::new(ip, node.port)));
         }
-        *names = kept;
         endpoints.sort_unstable();
         endpoints.dedup();
         endpoints

@@ -67,6 +67,16 @@ impl Dialer {
         &self.pool.peer.node
     }
 
+    /// Gives a round trip to go by until a session has measured one.
+    pub fn expect_round_trip(&self, round_trip: Duration) {
+        self.pool
+            .peer
+            .learned
+            .lock()
+            .round_trip
+            .get_or_insert(round_trip);
+    }
+
     /// Carries a flow until it ends. Dropping the future cuts the flow and frees all that it held.
     pub async fn relay(&self, mut flow: Flow, patience: Patience) -> Result<(), Failure> {
         let peer = &self.pool.peer;

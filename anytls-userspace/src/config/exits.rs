@@ -1,0 +1,195 @@
+//! `proxies`, `proxy-providers` and `proxy-groups`, whose names refer to each other.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::groups::{self, GroupReader};
+use super::reader::{Table, Value};
+use super::{
+    Error, Group, Node, NodeDefaults, NodeReader, Origin, ProxyProvider, Target, Warnings,
+};
+use super::{proxy_providers, quote, rules};
+
+const MAX_GROUPS: usize = 1024;
+
+/// The keys, fetched before anything is read.
+pub(super) struct Sections<'a> {
+    proxies: Option<Value<'a>>,
+    providers: Option<Value<'a>>,
+    groups: Option<Value<'a>>,
+}
+
+#[derive(Default)]
+pub(super) struct Exits {
+    pub nodes: Vec<Node>,
+    pub providers: Vec<ProxyProvider>,
+    pub groups: Vec<Group>,
+    /// All that a rule may name. The first is the default.
+    pub names: Vec<Arc<str>>,
+    /// Entries of `proxies` that ask for something we lack, with the error that says what.
+    skipped: Vec<(Arc<str>, Error)>,
+    /// Entries of `proxies` that stand for a built-in target.
+    aliases: Vec<Group>,
+    taken: HashSet<Arc<str>>,
+}
+
+impl<'a> Sections<'a> {
+    pub fn take(top: &mut Table<'a>) -> Self {
+        Self {
+            proxies: top.get("proxies"),
+            providers: top.get("proxy-providers"),
+            groups: top.get("proxy-groups"),
+        }
+    }
+
+    pub fn read(
+        self,
+        defaults: &NodeDefaults,
+        base_dir: &Path,
+        warnings: &mut Warnings,
+    ) -> Result<Exits, Error> {
+        let entries = |section: Option<Value<'a>>| {
+            let list = section.map(Value::list).transpose();
+            list.map(|list| list.into_iter().flatten().collect::<Vec<_>>())
+        };
+        let mut exits = Exits::default();
+        let mut reader = NodeReader {
+            defaults,
+            origin: Origin::Local(base_dir),
+            warnings,
+        };
+        for entry in entries(self.proxies)? {
+            exits.add_proxy(entry, &mut reader)?;
+        }
+        let groups = entries(self.groups)?;
+        if let Some(entry) = groups.get(MAX_GROUPS) {
+            return Err(entry.error(format!("more than {MAX_GROUPS} groups")));
+        }
+        let mut names = Vec::new();
+        for entry in &groups {
+            let mut table = entry.table()?;
+            let name = table
+                .get_verbatim("name")
+                .ok_or_else(|| table.missing("name"))?;
+            names.push(exits.claim(name.word()?, *entry, "groups or nodes")?);
+        }
+        names.extend(exits.nodes.iter().map(|node| node.name.clone()));
+        names.extend(exits.aliases.iter().map(|alias| alias.name.clone()));
+        names.extend(exits.skipped.iter().map(|(name, _)| name.clone()));
+
+        let known: HashSet<_> = names.iter().collect();
+        let target = |name: &str| match known.get(&Arc::from(name)) {
+            Some(name) => Ok(Target::Proxy(Arc::clone(name))),
+            None => rules::target(name, &names),
+        };
+        if let Some(section) = self.providers {
+            exits.providers =
+                proxy_providers::read(section, defaults, base_dir, &target, warnings)?;
+        }
+        let mut reader = GroupReader {
+            target: &target,
+            providers: &exits.providers,
+            warnings,
+        };
+        for (entry, name) in groups.iter().zip(&names) {
+            exits.groups.push(reader.read(name.clone(), *entry)?);
+        }
+        groups::check_nesting(&exits.groups, &groups)?;
+        exits.names = names;
+        exits.complete(warnings)
+    }
+}
+
+impl Exits {
+    fn add_proxy(&mut self, entry: Value<'_>, reader: &mut NodeReader<'_>) -> Result<(), Error> {
+        let error = match reader.entry(entry) {
+            Ok(node) => {
+                self.claim(&node.name, entry, "nodes")?;
+                self.nodes.push(node);
+                return Ok(());
+            }
+            // A link has no name by which the rest of the file could need it.
+            Err(error) if error.is_unsupported() && entry.is_table() => error,
+            Err(error) => return Err(error),
+        };
+        let mut table = entry.table()?;
+        let Some(name) = table.get_verbatim("name") else {
+            return Err(error);
+        };
+        let name = self.claim(name.word()?, entry, "nodes")?;
+        let target = match table.read("type", Value::word)? {
+            Some("direct" | "dns") => Target::Direct,
+            Some("reject") => Target::Reject,
+            _ => {
+                let message = format!("{}, so these nodes are left out", error.cause());
+                reader.warnings.lacking(&name, &message);
+                self.skipped.push((name, error));
+                return Ok(());
+            }
+        };
+        if ["interface-name", "routing-mark", "dialer-proxy"]
+            .iter()
+            .any(|key| table.get(key).is_some())
+        {
+            reader.warnings.about(
+                &name,
+                "these are plain DIRECT, with no interface, mark or dialer of their own",
+            );
+        }
+        self.aliases.push(Group::alias(name, Some(target)));
+        Ok(())
+    }
+
+    fn claim(&mut self, name: &str, entry: Value<'_>, kinds: &str) -> Result<Arc<str>, Error> {
+        if Target::built_in(name).is_some_and(|target| target.name() == name) {
+            let error = entry.error(format!("{} is a built-in target", quote(name)));
+            return Err(error.fix("choose another name"));
+        }
+        let name = Arc::<str>::from(name);
+        if !self.taken.insert(name.clone()) {
+            let error = entry.error(format!("two {kinds} are named {}", quote(&name)));
+            return Err(error.fix("rename one of them"));
+        }
+        Ok(name)
+    }
+
+    fn complete(mut self, warnings: &mut Warnings) -> Result<Self, Error> {
+        if self.nodes.is_empty() && self.providers.is_empty() {
+            return Err(self.skipped.drain(..).next().map_or_else(
+                || Error::new("no node is configured yet").fix(
+                    "add your AnyTLS server or its anytls:// link under `proxies`, or a subscription under `proxy-providers`"),
+                |(_, error)| error,
+            ));
+        }
+        if self.nodes.is_empty() && self.groups.is_empty() && !self.taken.contains("auto") {
+            self.groups.push(Group::automatic(&self.providers));
+            self.names.insert(0, self.groups[0].name.clone());
+        }
+        for provider in &self.providers {
+            if !self
+                .groups
+                .iter()
+                .any(|group| group.providers.contains(&provider.name))
+            {
+                warnings.about(&provider.name, "no group has these providers under `use`");
+            }
+        }
+        self.groups.append(&mut self.aliases);
+        Ok(self)
+    }
+
+    /// Makes an empty group of each node that was left out although `targets` send flows to it.
+    pub fn note_targets<'a>(&mut self, targets: impl Iterator<Item = &'a Target>) {
+        if self.skipped.is_empty() {
+            return;
+        }
+        let named: HashSet<_> = targets.map(Target::name).collect();
+        let needed = self
+            .skipped
+            .drain(..)
+            .filter(|(name, _)| named.contains(&**name));
+        self.groups
+            .extend(needed.map(|(name, _)| Group::alias(name, None)));
+    }
+}

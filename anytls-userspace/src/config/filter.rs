@@ -1,0 +1,144 @@
+//! Regular expressions over node names: `filter`, `exclude-filter` and renaming.
+
+use regress::Regex;
+
+use super::Error;
+use super::reader::{Table, Value};
+
+const MAX_PATTERN: usize = 4096;
+
+/// Keeps the patterns as text, which compares and takes little room.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Filter {
+    include: Vec<Pattern>,
+    exclude: Vec<Pattern>,
+}
+
+/// A valid expression. Filters written for mihomo are full of look-aheads, which rules out the
+/// engine that the rules use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Pattern(String);
+
+impl Filter {
+    pub(super) fn read(table: &mut Table<'_>) -> Result<Self, Error> {
+        let patterns = |value: Value<'_>| {
+            let parts = value.text()?.split('`').filter(|part| !part.is_empty());
+            parts.map(|part| Pattern::new(part, value)).collect()
+        };
+        Ok(Self {
+            include: table.read("filter", patterns)?.unwrap_or_default(),
+            exclude: table.read("exclude-filter", patterns)?.unwrap_or_default(),
+        })
+    }
+
+    /// Keeps what `filter` matches. Several patterns also set the order.
+    pub fn include<T>(&self, items: Vec<T>, name: impl Fn(&T) -> &str) -> Vec<T> {
+        if self.include.is_empty() {
+            return items;
+        }
+        let patterns: Vec<_> = self.include.iter().filter_map(Pattern::compile).collect();
+        let place = |item: &T| patterns.iter().position(|it| it.find(name(item)).is_some());
+        let placed = items.into_iter().map(|item| Some((place(&item)?, item)));
+        let mut placed: Vec<_> = placed.flatten().collect();
+        placed.sort_by_key(|(place, _)| *place);
+        placed.into_iter().map(|(_, item)| item).collect()
+    }
+
+    /// Removes what `exclude-filter` matches.
+    pub fn exclude<T>(&self, items: &mut Vec<T>, name: impl Fn(&T) -> &str) {
+        for pattern in self.exclude.iter().filter_map(Pattern::compile) {
+            items.retain(|item| pattern.find(name(item)).is_none());
+        }
+    }
+}
+
+impl Pattern {
+    pub fn new(text: &str, place: Value<'_>) -> Result<Self, Error> {
+        if text.len() > MAX_PATTERN {
+            return Err(place.error(format!("is longer than {MAX_PATTERN} bytes")));
+        }
+        let pattern = scope_case_flags(text);
+        match Regex::new(&pattern) {
+            Ok(_) => Ok(Self(pattern)),
+            Err(error) => Err(place.error(format!("this is no regular expression: {error}"))),
+        }
+    }
+
+    pub fn compile(&self) -> Option<Regex> {
+        Regex::new(&self.0).ok()
+    }
+}
+
+/// `(?i)` holds to the end of its group; this engine knows only `(?i:...)`.
+fn scope_case_flags(pattern: &str) -> String {
+    let mut scoped = String::new();
+    // Whether the flag is set in the innermost open group, and in those around it.
+    let (mut flagged, mut outer) = (false, Vec::new());
+    let (mut escaped, mut in_class) = (false, false);
+    let mut rest = pattern;
+    while let Some(next) = rest.chars().next() {
+        let mut length = next.len_utf8();
+        let mut piece = &rest[..length];
+        match next {
+            _ if escaped => escaped = false,
+            '\\' => escaped = true,
+            '[' | ']' => in_class = next == '[',
+            _ if in_class => {}
+            '(' if rest.starts_with("(?i)") => {
+                (piece, length) = (if flagged { "" } else { "(?i:" }, 4);
+                flagged = true;
+            }
+            '(' => outer.push(std::mem::take(&mut flagged)),
+            '|' if flagged => piece = ")|(?i:",
+            ')' => {
+                piece = if flagged { "))" } else { ")" };
+                flagged = outer.pop().unwrap_or_default();
+            }
+            _ => {}
+        }
+        scoped.push_str(piece);
+        rest = &rest[length..];
+    }
+    scoped + if flagged { ")" } else { "" }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::reader::Document;
+
+    const NAMES: [&str; 6] = [
+        "🇭🇰 香港 1",
+        "hk 2",
+        "HK 台",
+        "US 1",
+        "Russia",
+        "united STATES",
+    ];
+
+    fn kept(key: &str, pattern: &str) -> Result<String, Error> {
+        let document = Document::from_pairs([(key, pattern)]);
+        let filter = Filter::read(&mut document.root().table()?)?;
+        let mut names = filter.include(NAMES.to_vec(), |name| name);
+        filter.exclude(&mut names, |name| name);
+        Ok(names.join(","))
+    }
+
+    #[test]
+    fn filters_read_as_in_mihomo() {
+        for (pattern, expected) in [
+            ("(?i)港|hk", "🇭🇰 香港 1,hk 2,HK 台"),
+            ("US|(?i)states", "US 1,united STATES"),
+            ("(?=.*(🇭🇰|(?i)hk))^((?!(台|日)).)*$", "🇭🇰 香港 1,hk 2"),
+            ("(?i)(?<![a-z])us", "US 1"),
+            ("((?i)h)K", "HK 台"),
+            (r"(?i)[|(]|\(|russ", "Russia"),
+            ("US`港", "US 1,🇭🇰 香港 1"),
+        ] {
+            assert_eq!(kept("filter", pattern).unwrap(), expected, "{pattern}");
+        }
+        assert_eq!(kept("exclude-filter", r"\d`(?i)s").unwrap(), "HK 台");
+        let error = kept("filter", "(HK").unwrap_err().to_string();
+        assert!(error.starts_with("filter: this is no regular expression"));
+    }
+}

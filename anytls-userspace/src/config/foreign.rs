@@ -1,0 +1,46 @@
+//! Top-level keys that nothing here reads. Files made for mihomo are full of them, and must load.
+
+use super::reader::Table;
+use super::{Error, Warnings};
+
+/// mihomo's keys, by what happens instead.
+#[rustfmt::skip]
+const INSTEAD: &[(&[&str], &str)] = &[
+    (&["tun", "redir-port", "tproxy-port", "iptables", "ebpf", "auto-redir"], "`lan` does the intercepting"),
+    (&["listeners", "tunnels", "tuic-server", "ss-config", "vmess-config"], "`mixed-port` is the only listener"),
+    (&["sniffer"], "names are sniffed wherever a rule needs one"),
+    (&["ipv6"], "IPv6 is proxied like IPv4"),
+    (&["global-client-fingerprint"], "TLS imitates no browser"),
+    (&["find-process-mode", "enable-process"], "a router sees no processes"),
+    (&["geox-url", "geo-auto-update", "geo-update-interval", "geodata-mode", "geodata-loader", "geosite-matcher"],
+        "the files under `geodata` are read, and never downloaded"),
+    (&["profile"], "selections are always saved"),
+    (&["global-ua"], "a provider's `header` sets its User-Agent"),
+    (&["ntp"], "the system keeps the clock"),
+    (&["hosts"], "names go to DNS"),
+    (&["sub-rules", "script"], "only `rules` decide"),
+    (&["external-controller-tls", "external-controller-unix", "external-controller-pipe",
+        "external-doh-server", "tls"], "the API is plain HTTP on `external-controller`"),
+    (&["external-ui-name"], "the dashboard is served from `external-ui` itself"),
+    (&["unified-delay", "tcp-concurrent", "keep-alive-interval", "keep-alive-idle", "disable-keep-alive", "inbound-tfo",
+        "inbound-mptcp", "etag-support", "experimental", "clash-for-android", "cfw-bypass", "cfw-latency-timeout"],
+        "these need no tuning"),
+];
+
+/// Makes one warning of them all, and an error of what looks like a slip.
+pub(super) fn check(top: &Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
+    for key in top.unknown() {
+        let name = key.name();
+        match (name, INSTEAD.iter().find(|(keys, _)| keys.contains(&name))) {
+            (_, Some((_, instead))) => warnings.lacking(name, instead),
+            ("proxy" | "Proxy" | "node" | "nodes", _) => {
+                return Err(key.error().fix("did you mean `proxies`?"));
+            }
+            _ if key.suggestion.is_some() => return Err(key.error()),
+            ("interfaces", _) => return Err(key.error().fix("indent it under `lan`")),
+            _ if name.starts_with("x-") => {}
+            _ => warnings.about(name, "these top-level keys are ignored"),
+        }
+    }
+    Ok(())
+}

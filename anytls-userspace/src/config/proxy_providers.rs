@@ -1,0 +1,149 @@
+//! The `proxy-providers` section.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use md5::{Digest, Md5};
+
+use super::reader::{self, Table, Value};
+use super::subscription::{Collector, NodeList, Overrides, Preparation};
+use super::{
+    Error, HealthCheck, NodeDefaults, Origin, Secret, Target, Warnings, quote, rule_providers,
+};
+
+const MAX_PROVIDERS: usize = 64;
+const DAY: Duration = Duration::from_hours(24);
+const FILE_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProxyProvider {
+    pub name: Arc<str>,
+    pub source: NodeSource,
+    pub preparation: Preparation,
+    /// For the groups that use it, as far as they do not say otherwise.
+    pub check: Option<HealthCheck>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum NodeSource {
+    Inline(NodeList),
+    File {
+        path: PathBuf,
+        /// How often to look whether it has changed.
+        interval: Duration,
+    },
+    Http(Subscription),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Subscription {
+    pub url: Secret,
+    /// The last good copy.
+    pub path: PathBuf,
+    /// `None` to download it only while there is no copy.
+    pub interval: Option<Duration>,
+    pub proxy: Option<Target>,
+    pub headers: Vec<(String, Secret)>,
+    pub size_limit: usize,
+}
+
+pub(super) fn read(
+    section: Value<'_>,
+    defaults: &NodeDefaults,
+    base_dir: &Path,
+    target: &dyn Fn(&str) -> Result<Target, Error>,
+    warnings: &mut Warnings,
+) -> Result<Vec<ProxyProvider>, Error> {
+    let mut providers: Vec<ProxyProvider> = Vec::new();
+    for (name, value) in section.table()?.entries() {
+        if providers.len() == MAX_PROVIDERS {
+            return Err(value.error(format!("more than {MAX_PROVIDERS} proxy providers")));
+        }
+        let mut table = value.table()?;
+        let overrides = table.read("override", |value| {
+            Overrides::read(value, defaults, base_dir, warnings)
+        })?;
+        let preparation = Preparation::read(&mut table, defaults, overrides.unwrap_or_default())?;
+        let provider = ProxyProvider {
+            name: name.into(),
+            check: table.read("health-check", health_check)?.flatten(),
+            source: source(&mut table, &preparation, base_dir, target)?,
+            preparation,
+        };
+        table.finish()?;
+        if let Some(other) = providers.iter().find(|other| clash(other, &provider)) {
+            let error = value.error(format!("{} has the same `path`", quote(&other.name)));
+            return Err(error.fix("give each provider a file of its own, or leave `path` out"));
+        }
+        providers.push(provider);
+    }
+    Ok(providers)
+}
+
+fn clash(one: &ProxyProvider, other: &ProxyProvider) -> bool {
+    matches!((&one.source, &other.source), (NodeSource::Http(one), NodeSource::Http(other))
+        if one.path == other.path && one.url != other.url)
+}
+
+fn health_check(value: Value<'_>) -> Result<Option<HealthCheck>, Error> {
+    let mut table = value.table()?;
+    let enabled = table.read("enable", Value::boolean)? == Some(true);
+    let check = HealthCheck::read(&mut table, None)?;
+    table.get("tolerance");
+    table.finish()?;
+    Ok(enabled.then(|| check.unwrap_or_default()))
+}
+
+fn source(
+    table: &mut Table<'_>,
+    preparation: &Preparation,
+    base_dir: &Path,
+    target: &dyn Fn(&str) -> Result<Target, Error>,
+) -> Result<NodeSource, Error> {
+    let kind = table.require("type")?;
+    let kind = kind.choice(&["http", "file", "inline"].map(|kind| (kind, kind)))?;
+    // Files share these keys between providers through anchors, so each type tolerates them all.
+    let path = table.read("path", |value| Ok(base_dir.join(value.word()?)))?;
+    let interval = table.read("interval", |value| value.seconds(0..=365 * 86_400))?;
+    let url = table.get("url");
+    let proxy = table.read("proxy", |value| {
+        target(value.word()?).map_err(|error| value.place(error))
+    })?;
+    let headers = table
+        .read("header", rule_providers::headers)?
+        .unwrap_or_default();
+    let size_limit = table.read("size-limit", |value| value.number(0..=usize::MAX))?;
+    let payload = table.get("payload");
+    Ok(match kind {
+        "inline" => {
+            let mut collector = Collector::new(preparation, Origin::Local(base_dir));
+            for entry in payload.ok_or_else(|| table.missing("payload"))?.list()? {
+                match collector.reader().entry(entry) {
+                    Err(error) if !error.is_unsupported() => return Err(error),
+                    node => collector.add(node),
+                }
+            }
+            NodeSource::Inline(collector.finish())
+        }
+        "file" => NodeSource::File {
+            path: path.ok_or_else(|| table.missing("path"))?,
+            interval: interval
+                .filter(|it| !it.is_zero())
+                .map_or(FILE_INTERVAL, |it| it.min(FILE_INTERVAL)),
+        },
+        _ => {
+            let url = rule_providers::url(url.ok_or_else(|| table.missing("url"))?)?;
+            let file = format!("proxies/{:x}", Md5::digest(url.expose()));
+            let size_limit = size_limit.filter(|limit| (1..reader::MAX_BYTES).contains(limit));
+            NodeSource::Http(Subscription {
+                url,
+                path: path.unwrap_or_else(|| base_dir.join(file)),
+                interval: Some(interval.unwrap_or(DAY)).filter(|interval| !interval.is_zero()),
+                proxy,
+                headers,
+                size_limit: size_limit.unwrap_or(reader::MAX_BYTES),
+            })
+        }
+    })
+}

@@ -1,0 +1,161 @@
+//! One check of a node: a heartbeat, and a page if one is given. Neither wakes the node's pool.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use tokio::time::{Instant, timeout};
+use tokio_util::either::Either;
+
+use super::exit::{Exit, NodeExit};
+use super::http::{self, Url};
+use super::relay::is_carrying;
+use super::stream::Tunnel;
+use super::{Check, Outbounds, Stream};
+use crate::anytls::{Dialer, Patience, TlsConnector, examine};
+use crate::config::{Node, Page, Target};
+use crate::stats::Counters;
+
+/// What a check asks for.
+#[derive(Clone)]
+pub struct Trial {
+    pub page: Option<Page>,
+    /// For the heartbeat, and again for the page.
+    pub limit: Duration,
+    /// Whether a failure counts against the node. A dashboard's short time-out should not.
+    pub counts: bool,
+}
+
+impl Outbounds {
+    /// Checks a node or a built-in target, records what it finds, and returns the latency.
+    pub(super) async fn check(
+        self: &Arc<Self>,
+        end: &Exit,
+        trial: &Trial,
+    ) -> Result<Duration, String> {
+        let outcome = match (end, &trial.page) {
+            (Exit::Node(node), _) => self.check_node(node, trial).await,
+            (Exit::BuiltIn(Target::Direct), Some(page)) => {
+                let outcome = self.load_page(None, page, trial.limit).await;
+                self.context
+                    .direct
+                    .lock()
+                    .read_page(Instant::now(), page, outcome.clone());
+                outcome
+            }
+            _ => return Err("there is nothing to test without a node or a URL".into()),
+        };
+        if let Some(health) = end.health(&self.context) {
+            let check = Check {
+                time: unix_time(SystemTime::now()),
+                latency_ms: outcome.as_ref().ok().copied().map(milliseconds),
+            };
+            health.lock().record(Instant::now(), check);
+        }
+        self.context.changed();
+        outcome
+    }
+
+    async fn check_node(
+        self: &Arc<Self>,
+        node: &NodeExit,
+        trial: &Trial,
+    ) -> Result<Duration, String> {
+        let heartbeat = examine(node.node.clone(), self.addresses.clone(), drop);
+        let error = match timeout(trial.limit, heartbeat).await {
+            Ok(Ok(round_trip)) => {
+                node.health.lock().answer(Instant::now(), round_trip);
+                if let Some(dialer) = node.dialer() {
+                    dialer.expect_round_trip(round_trip);
+                }
+                let Some(page) = &trial.page else {
+                    return Ok(round_trip);
+                };
+                let outcome = self.load_page(Some(&node.node), page, trial.limit).await;
+                if outcome.is_ok() || trial.counts {
+                    node.health
+                        .lock()
+                        .read_page(Instant::now(), page, outcome.clone());
+                }
+                return outcome;
+            }
+            Ok(Err(error)) => error.to_string(),
+            Err(_) if !trial.counts => return Err(late(trial.limit)),
+            Err(_) => late(trial.limit),
+        };
+        // Real traffic has the last word.
+        let dialer = node.dialer();
+        if let Some(dialer) = &dialer
+            && is_carrying(dialer).await
+        {
+            return Err(error);
+        }
+        let last_success = dialer.and_then(|dialer| dialer.report().last_success);
+        node.health
+            .lock()
+            .fail(Instant::now(), error.clone(), last_success);
+        Err(error)
+    }
+
+    /// Times a HEAD request, from a new connection to the answer. One failure may be chance, so a
+    /// second try gets what is left of `limit`.
+    async fn load_page(
+        self: &Arc<Self>,
+        node: Option<&Arc<Node>>,
+        page: &Page,
+        limit: Duration,
+    ) -> Result<Duration, String> {
+        let url = Url::parse(page.url.expose()).map_err(|error| error.to_string())?;
+        let once = async || {
+            let began = Instant::now();
+            let stream = match node {
+                Some(node) => self.lone_stream(node, &url),
+                None => self.connect(&Target::Direct, url.address.clone()).await?,
+            };
+            match http::head(&url, stream).await? {
+                status if page.accepts(status.as_u16()) => Ok(began.elapsed()),
+                status => Err(http::Error::Status(status)),
+            }
+        };
+        let twice = async {
+            match once().await {
+                Err(http::Error::Io(_)) => once().await,
+                outcome => outcome,
+            }
+        };
+        let outcome = match timeout(limit, Box::pin(twice)).await {
+            Ok(outcome) => outcome.map_err(|error| error.to_string()),
+            Err(_) => Err(late(limit)),
+        };
+        outcome.map_err(|error| format!("the test URL failed: {error}"))
+    }
+
+    /// A stream on a pool of its own, which ends with it and which the counters do not see.
+    fn lone_stream(&self, node: &Node, url: &Url) -> Stream {
+        let mut node = node.clone();
+        node.pool.min_idle = Some(0);
+        let (node, counters) = (Arc::new(node), Arc::new(Counters::default()));
+        let connector = TlsConnector::new(
+            node.clone(),
+            self.addresses.clone(),
+            counters.buffered_bytes.clone(),
+        );
+        let dialer = Dialer::new(node, Arc::new(connector), counters);
+        Either::Right(Tunnel::open(url.address.clone(), |flow| async move {
+            dialer.relay(flow, Patience::Full).await
+        }))
+    }
+}
+
+fn late(limit: Duration) -> String {
+    format!("no answer within {} ms", limit.as_millis())
+}
+
+/// At least 1, since dashboards read 0 as a failure.
+pub fn milliseconds(latency: Duration) -> u32 {
+    latency.as_millis().max(1).try_into().unwrap_or(u32::MAX)
+}
+
+pub fn unix_time(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .map_or(0, |since| since.as_secs())
+}

@@ -1,0 +1,152 @@
+//! Fills in the [`Overview`].
+
+use std::sync::Arc;
+
+use super::check::{milliseconds, unix_time};
+use super::exit::{Exit, NodeExit};
+use super::group::GroupExit;
+use super::provider::Provider;
+use super::{
+    GroupInfo, GroupKind, NodeInfo, Outbounds, Overview, ProviderInfo, ProviderKind, Skipped,
+};
+use crate::config::{NodeSource, Strategy};
+
+impl Outbounds {
+    pub fn overview(&self) -> Overview {
+        let table = self.table();
+        let own = table.own_nodes.iter().map(|node| describe_node(node, None));
+        let provided = table.providers.iter().flat_map(|(provider, nodes)| {
+            nodes.iter().map(|node| describe_node(node, Some(provider)))
+        });
+        let providers = table
+            .providers
+            .iter()
+            .map(|(provider, nodes)| describe_provider(provider, nodes));
+        Overview {
+            groups: table
+                .groups
+                .iter()
+                .map(|group| self.describe_group(group))
+                .collect(),
+            nodes: own.chain(provided).collect(),
+            providers: providers.collect(),
+        }
+    }
+
+    /// The names from `exit` down to `node`, which has taken a flow, both included.
+    pub fn chain(&self, exit: &str, node: &str) -> Vec<Arc<str>> {
+        let mut chain = Vec::new();
+        let mut next = self.table().group(exit).cloned();
+        while let Some(group) = next.take() {
+            chain.push(group.config.name.clone());
+            let plan = group.plan(&self.context);
+            let likely = plan.order.iter().map(|index| &group.members[*index]);
+            let leads_there = |member: &&Exit| match member {
+                Exit::Group(inner) => {
+                    member
+                        .end(&self.context)
+                        .is_some_and(|end| end.name() == node)
+                        || inner.position(node).is_some()
+                }
+                end => end.name() == node,
+            };
+            if let Some(Exit::Group(inner)) = likely.chain(&group.members).find(leads_there) {
+                next = Some(inner.clone());
+            }
+        }
+        if chain.is_empty() && exit != node {
+            chain.push(exit.into());
+        }
+        chain.push(node.into());
+        chain
+    }
+
+    fn describe_group(&self, group: &GroupExit) -> GroupInfo {
+        let (config, plan) = (&group.config, group.plan(&self.context));
+        let kind = match config.strategy {
+            Strategy::Select { .. } => GroupKind::Select,
+            Strategy::UrlTest { .. } => GroupKind::UrlTest,
+            Strategy::Fallback => GroupKind::Fallback,
+            Strategy::LoadBalance(_) => GroupKind::LoadBalance,
+        };
+        let node = match &plan.end {
+            Some(Exit::Node(node)) => Some(describe_node(node, None)),
+            _ => None,
+        };
+        GroupInfo {
+            name: config.name.to_string(),
+            kind,
+            members: group
+                .members
+                .iter()
+                .map(|member| member.name().into())
+                .collect(),
+            now: plan
+                .now
+                .as_deref()
+                .filter(|_| kind != GroupKind::LoadBalance)
+                .map(String::from),
+            selected: self.context.selections.get(&config.name),
+            alive: plan.end.is_some() && node.as_ref().is_none_or(|node| node.alive != Some(false)),
+            latency_ms: node.as_ref().and_then(|node| node.latency_ms),
+            udp: config.udp && node.is_none_or(|node| node.udp),
+            hidden: config.hidden,
+            icon: config.icon.clone(),
+            url: group.page().map(|page| page.url.expose().into()),
+        }
+    }
+}
+
+fn describe_node(node: &NodeExit, provider: Option<&Arc<Provider>>) -> NodeInfo {
+    let pool = node.dialer().map(|dialer| dialer.report());
+    let pool = pool.as_ref();
+    let health = node.health.lock();
+    let pool_error = pool.and_then(|pool| pool.last_failure.as_ref());
+    let error = pool_error
+        .map(|(at, error)| (*at, error.to_string()))
+        .max(health.last_error.clone());
+    // A node that no group checks is known only by its traffic.
+    let served_since = pool.and_then(|pool| pool.last_success) > error.as_ref().map(|(at, _)| *at);
+    let alive = served_since.then_some(true).or(health.is_alive());
+    let alive = alive.or(pool
+        .filter(|_| error.is_some())
+        .map(|pool| !pool.down && pool.last_success.is_some()));
+    let checked = health.history.back().and_then(|check| check.latency_ms);
+    let latency = checked.or(pool.and_then(|pool| pool.round_trip).map(milliseconds));
+    NodeInfo {
+        name: node.node.name.to_string(),
+        provider: provider.map(|provider| provider.config.name.to_string()),
+        udp: node.node.udp,
+        alive,
+        latency_ms: latency.filter(|_| alive != Some(false)),
+        history: health.history.iter().copied().collect(),
+        sessions: pool.map_or(0, |pool| pool.sessions),
+        idle_sessions: pool.map_or(0, |pool| pool.idle_sessions),
+        active_streams: pool.map_or(0, |pool| pool.streams),
+        last_error_age_seconds: error.as_ref().map(|(at, _)| at.elapsed().as_secs()),
+        last_error: error.map(|(_, error)| error),
+    }
+}
+
+fn describe_provider(provider: &Provider, nodes: &[Arc<NodeExit>]) -> ProviderInfo {
+    let state = provider.state.lock().clone();
+    let skipped = state.list.skipped.iter().cloned();
+    ProviderInfo {
+        name: provider.config.name.to_string(),
+        kind: match provider.config.source {
+            NodeSource::Http(_) => ProviderKind::Http,
+            NodeSource::File { .. } => ProviderKind::File,
+            NodeSource::Inline(_) => ProviderKind::Inline,
+        },
+        nodes: nodes
+            .iter()
+            .map(|node| node.node.name.to_string())
+            .collect(),
+        skipped: skipped
+            .map(|(reason, count)| Skipped { reason, count })
+            .collect(),
+        updated: state.updated.map(unix_time),
+        quota: state.quota,
+        last_error: state.error,
+    }
+}

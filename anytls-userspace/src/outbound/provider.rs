@@ -1,0 +1,151 @@
+//! A provider's current list, and how it is read from disk.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::Quota;
+use super::table::{Sources, Table};
+use crate::config::{
+    Config, Error, Node, NodeList, NodeSource, ProxyProvider, Subscription, quote, reader,
+};
+
+pub struct Provider {
+    pub config: ProxyProvider,
+    pub state: Mutex<State>,
+    /// Held during an update.
+    pub updating: tokio::sync::Mutex<()>,
+    /// Cuts short the wait after a failed download.
+    pub retry: Notify,
+    pub retired: CancellationToken,
+}
+
+#[derive(Clone, Default)]
+pub struct State {
+    pub list: Arc<NodeList>,
+    /// Whether the file holds `list`.
+    pub on_disk: bool,
+    pub updated: Option<SystemTime>,
+    pub quota: Option<Quota>,
+    pub error: Option<String>,
+    /// Of the file when it was last read.
+    pub stamp: Option<Stamp>,
+}
+
+/// Changes when a file is written or replaced.
+pub type Stamp = (u64, u64, Option<SystemTime>);
+
+/// The providers of a config, with the lists that their files hold.
+pub struct Lists(pub(super) Vec<Arc<Provider>>);
+
+impl Lists {
+    /// Reads files only. It fails if no node is there, and none could be downloaded.
+    pub fn load(config: &Config, warnings: &mut Vec<String>) -> Result<Self, Error> {
+        let providers: Vec<_> = config
+            .providers
+            .iter()
+            .cloned()
+            .map(Provider::load)
+            .map(Arc::new)
+            .collect();
+        let mut first_error = None;
+        for provider in &providers {
+            let state = provider.state.lock();
+            let notes = state
+                .error
+                .iter()
+                .cloned()
+                .chain(state.list.describe_skipped());
+            let notes = notes.chain(state.list.warnings.iter().cloned());
+            let notes =
+                notes.map(|note| format!("provider {}: {note}", quote(&provider.config.name)));
+            let notes: Vec<_> = notes.collect();
+            first_error = first_error.or(notes.first().cloned());
+            warnings.extend(notes);
+        }
+        let table = Table::build(&Sources::new(config, providers.clone()), &Table::default());
+        if table.nodes().next().is_none() && !providers.iter().any(|it| it.is_awaited()) {
+            return Err(Error::new(
+                first_error.unwrap_or_else(|| "no provider has a node".into()),
+            ));
+        }
+        warnings.extend(table.warnings());
+        Ok(Self(providers))
+    }
+
+    /// Each provider's name and nodes. A subscription that has never been downloaded has none.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Vec<Arc<Node>>)> {
+        self.0
+            .iter()
+            .map(|provider| (&*provider.config.name, provider.list().nodes.clone()))
+    }
+}
+
+impl Provider {
+    fn load(config: ProxyProvider) -> Self {
+        let mut state = State::default();
+        match &config.source {
+            NodeSource::Inline(list) => state.list = Arc::new(list.clone()),
+            NodeSource::Http(subscription) if !subscription.path.exists() => {}
+            NodeSource::Http(Subscription { path, .. }) | NodeSource::File { path, .. } => {
+                state.stamp = stamp(path);
+                match read(&config, path) {
+                    Ok(list) => {
+                        (state.list, state.on_disk) = (Arc::new(list), true);
+                        state.updated = state.stamp.and_then(|(.., modified)| modified);
+                    }
+                    Err(error) => state.error = Some(error),
+                }
+            }
+        }
+        Self {
+            config,
+            state: Mutex::new(state),
+            updating: tokio::sync::Mutex::default(),
+            retry: Notify::new(),
+            retired: CancellationToken::new(),
+        }
+    }
+
+    pub fn list(&self) -> Arc<NodeList> {
+        self.state.lock().list.clone()
+    }
+
+    /// Whether it has no list yet, but can expect one.
+    pub fn is_awaited(&self) -> bool {
+        matches!(self.config.source, NodeSource::Http(_)) && self.list().nodes.is_empty()
+    }
+
+    /// What serves after a reload that has read `self`, when `old` had its name before.
+    pub fn succeed(self: Arc<Self>, old: &Arc<Self>) -> Arc<Self> {
+        let is_download = matches!(self.config.source, NodeSource::Http(_));
+        if is_download && self.config == old.config {
+            return old.clone();
+        }
+        // Nodes that may still work are better than none, unless the user has since filtered them.
+        let is_inline = matches!(self.config.source, NodeSource::Inline(_));
+        if !is_inline
+            && self.list().nodes.is_empty()
+            && self.config.preparation == old.config.preparation
+        {
+            self.state.lock().list = old.list();
+        }
+        self
+    }
+}
+
+pub fn read(config: &ProxyProvider, path: &Path) -> Result<NodeList, String> {
+    let list = reader::read_file(path, reader::MAX_BYTES)
+        .and_then(|bytes| config.preparation.parse(&bytes));
+    list.map_err(|error| error.in_file(path).to_string())
+}
+
+pub fn stamp(path: &Path) -> Option<Stamp> {
+    let metadata = path.metadata().ok()?;
+    Some((metadata.ino(), metadata.len(), metadata.modified().ok()))
+}

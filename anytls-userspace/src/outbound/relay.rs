@@ -1,0 +1,203 @@
+//! Carries a flow through an exit, moving on to the next node while that is safe.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::exit::{Exit, NodeExit};
+use super::group::Wish;
+use super::health::Tier;
+use super::{Affinity, Outbounds};
+use crate::anytls::{Destination, Dialer, Error, Failure, Flow, Patience};
+
+/// Nodes that get a brief try, before the best one gets the flow's full patience.
+const MAX_BRIEF_TRIES: usize = 4;
+/// Further brief waits for a node that is only slow.
+const MAX_EXTENSIONS: usize = 3;
+/// How long we listen for a sign of life from a node that has kept someone waiting.
+const LISTEN: Duration = Duration::from_millis(50);
+
+struct Attempt {
+    /// A node or a built-in target.
+    end: Exit,
+    patience: Patience,
+}
+
+impl Outbounds {
+    /// Carries a flow through the exit called `name`, until it ends.
+    pub async fn relay(
+        &self,
+        name: &str,
+        flow: Flow,
+        affinity: Affinity<'_>,
+    ) -> Result<(), Failure> {
+        let attempt = match self.choose(name, &flow, affinity, &[]) {
+            Ok(attempt) => attempt,
+            Err(error) => return Err(undelivered(error, flow)),
+        };
+        // Boxed, so that the flows that need no second try hold no room for one.
+        let next = match self.try_once(&attempt, flow).await {
+            Ok(()) => return Ok(()),
+            Err(failure) => Box::pin(self.fail_over(name, affinity, attempt, failure)),
+        };
+        next.await
+    }
+
+    async fn fail_over(
+        &self,
+        name: &str,
+        affinity: Affinity<'_>,
+        mut attempt: Attempt,
+        mut failure: Failure,
+    ) -> Result<(), Failure> {
+        let mut tried = Vec::new();
+        let mut extensions = 0;
+        loop {
+            let Failure {
+                error,
+                undelivered: back,
+            } = failure;
+            let Some(flow) = back else {
+                if let (Exit::Node(node), Error::Silent | Error::Closed | Error::Broken(_)) =
+                    (&attempt.end, &error)
+                {
+                    node.health.lock().doubt();
+                }
+                return Err(Failure {
+                    error,
+                    undelivered: None,
+                });
+            };
+            let is_brief = attempt.patience == Patience::Brief;
+            let is_slow = match (&attempt.end, &error) {
+                (Exit::Node(node), Error::Timeout) if is_brief && extensions < MAX_EXTENSIONS => {
+                    is_only_slow(node).await
+                }
+                _ => false,
+            };
+            if is_slow {
+                extensions += 1;
+            } else {
+                // A reload that replaces the node while the flow waits costs the flow nothing.
+                if error != Error::Retired {
+                    self.blame(&attempt.end, &error);
+                    if !is_brief {
+                        return Err(undelivered(error, flow));
+                    }
+                    tried.push(attempt.end);
+                }
+                attempt = match self.choose(name, &flow, affinity, &tried) {
+                    Ok(attempt) => attempt,
+                    Err(error) => return Err(undelivered(error, flow)),
+                };
+            }
+            failure = match self.try_once(&attempt, flow).await {
+                Ok(()) => return Ok(()),
+                Err(failure) => failure,
+            };
+        }
+    }
+
+    fn choose(
+        &self,
+        name: &str,
+        flow: &Flow,
+        affinity: Affinity<'_>,
+        tried: &[Exit],
+    ) -> Result<Attempt, Error> {
+        let exit = self.table.lock().get(name).ok_or(Error::Retired)?;
+        let Exit::Group(group) = &exit else {
+            return Ok(Attempt {
+                end: exit,
+                patience: Patience::Full,
+            });
+        };
+        let pick = |in_earnest, shunned: &dyn Fn(&str) -> bool| {
+            let destination = &flow.destination;
+            exit.pick(
+                &self.context,
+                &Wish {
+                    destination,
+                    affinity,
+                    shunned,
+                    in_earnest,
+                },
+            )
+        };
+        let was_tried = |name: &str| tried.iter().any(|end| end.name() == name);
+        if tried.len() < MAX_BRIEF_TRIES
+            && let Some(end) = pick(true, &was_tried)
+        {
+            let has_next = pick(false, &|name| name == end.name() || was_tried(name)).is_some();
+            // One that has only just failed is a better last hope than one that was down before.
+            let is_long_shot =
+                || !tried.is_empty() && end.standing(&self.context, None).tier == Tier::Down;
+            let patience = if has_next || is_long_shot() {
+                Patience::Brief
+            } else {
+                Patience::Full
+            };
+            return Ok(Attempt { end, patience });
+        }
+        match pick(true, &|_| false) {
+            Some(end) => Ok(Attempt {
+                end,
+                patience: Patience::Full,
+            }),
+            None if group.has_nodes && matches!(flow.destination, Destination::Udp(_)) => {
+                Err(Error::NoUdp)
+            }
+            None => Err(Error::NoNode),
+        }
+    }
+
+    async fn try_once(&self, attempt: &Attempt, flow: Flow) -> Result<(), Failure> {
+        let dialer = match &attempt.end {
+            Exit::BuiltIn(target) => return self.built_in.relay(target, flow).await,
+            Exit::Node(node) => node.open(&self.dialers),
+            Exit::Group(_) => None,
+        };
+        match dialer {
+            Some(dialer) => dialer.relay(flow, attempt.patience).await,
+            None => Err(undelivered(Error::Retired, flow)),
+        }
+    }
+
+    fn blame(&self, end: &Exit, error: &Error) {
+        if let Exit::Node(node) = end
+            && !matches!(error, Error::NoUdp | Error::Busy | Error::AddressChanged)
+        {
+            let last_success = node
+                .dialer()
+                .and_then(|dialer| dialer.report().last_success);
+            node.health
+                .lock()
+                .fail(Instant::now(), error.to_string(), last_success);
+            self.context.changed();
+        }
+    }
+}
+
+/// A first dial over a long path takes a while, and so does the queue behind a burst of flows.
+async fn is_only_slow(node: &Arc<NodeExit>) -> bool {
+    let is_down = node.health.lock().is_alive() == Some(false);
+    match node.dialer().filter(|_| !is_down) {
+        Some(dialer) => dialer.report().round_trip.is_none() || is_carrying(&dialer).await,
+        None => false,
+    }
+}
+
+/// Whether bytes are coming from the node right now.
+pub(super) async fn is_carrying(dialer: &Dialer) -> bool {
+    let before = dialer.report().bytes_down;
+    tokio::time::sleep(LISTEN).await;
+    dialer.report().bytes_down > before
+}
+
+fn undelivered(error: Error, flow: Flow) -> Failure {
+    Failure {
+        error,
+        undelivered: Some(flow),
+    }
+}

@@ -1,0 +1,241 @@
+//! Every name that a rule can send flows to, put together from the config and the providers' lists.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::exit::{Context, Exit, NodeExit};
+use super::group::GroupExit;
+use super::provider::Provider;
+use crate::config::{Config, Group, Node, Target, Warnings, quote};
+
+/// What a table is built from.
+#[derive(Default)]
+pub struct Sources {
+    nodes: Vec<Arc<Node>>,
+    groups: Vec<Arc<Group>>,
+    pub providers: Vec<Arc<Provider>>,
+    /// For downloads that fail directly.
+    pub detour: Option<Target>,
+}
+
+/// Never changes; an update builds another.
+#[derive(Default)]
+pub struct Table {
+    pub own_nodes: Vec<Arc<NodeExit>>,
+    pub providers: Vec<(Arc<Provider>, Vec<Arc<NodeExit>>)>,
+    /// In the file's order.
+    pub groups: Vec<Arc<GroupExit>>,
+    pub detour: Option<Target>,
+    by_name: HashMap<Arc<str>, Exit>,
+}
+
+impl Sources {
+    pub fn new(config: &Config, providers: Vec<Arc<Provider>>) -> Self {
+        Self {
+            nodes: config.nodes.iter().cloned().map(Arc::new).collect(),
+            groups: config.groups.iter().cloned().map(Arc::new).collect(),
+            providers,
+            detour: Some(config.rules.global.clone()).filter(|it| matches!(it, Target::Proxy(_))),
+        }
+    }
+}
+
+impl Table {
+    /// Nodes that `previous` has too are taken over from it. Filters make this slow.
+    pub fn build(sources: &Sources, previous: &Self) -> Self {
+        let mut table = Self {
+            detour: sources.detour.clone(),
+            ..Self::default()
+        };
+        table.own_nodes = sources
+            .nodes
+            .iter()
+            .map(|node| table.add_node(node.clone(), previous))
+            .collect();
+        let groups: HashMap<_, _> = sources
+            .groups
+            .iter()
+            .map(|group| (&*group.name, group))
+            .collect();
+        // Groups may name nodes that were left out, and those must not come to mean another.
+        let listed = sources
+            .groups
+            .iter()
+            .flat_map(|group| &group.members)
+            .map(Target::name);
+        let reserved: HashSet<_> = listed.chain(groups.keys().copied()).collect();
+        let mut repeats = HashMap::new();
+        for provider in &sources.providers {
+            let mut nodes = Vec::new();
+            for node in &provider.list().nodes {
+                let mut unique = node.clone();
+                while reserved.contains(&*unique.name) || table.get(&unique.name).is_some() {
+                    let count = repeats.entry(node.name.clone()).or_insert(1);
+                    *count += 1;
+                    Arc::make_mut(&mut unique).name = format!("{} ({count})", node.name).into();
+                }
+                nodes.push(table.add_node(unique, previous));
+            }
+            table.providers.push((provider.clone(), nodes));
+        }
+        table.groups = sources
+            .groups
+            .iter()
+            .map(|group| table.add_group(group, &groups, previous))
+            .collect();
+        table
+    }
+
+    fn add_node(&mut self, node: Arc<Node>, previous: &Self) -> Arc<NodeExit> {
+        let exit = match previous.by_name.get(&node.name) {
+            Some(Exit::Node(known)) if known.node == node => known.clone(),
+            _ => Arc::new(NodeExit::new(node)),
+        };
+        self.by_name
+            .insert(exit.node.name.clone(), Exit::Node(exit.clone()));
+        exit
+    }
+
+    fn add_group(
+        &mut self,
+        config: &Arc<Group>,
+        all: &HashMap<&str, &Arc<Group>>,
+        previous: &Self,
+    ) -> Arc<GroupExit> {
+        if let Some(done) = self.group(&config.name) {
+            return done.clone();
+        }
+        let listed: Vec<_> = (config.members.iter())
+            .map(|member| match (member, all.get(member.name())) {
+                (Target::Proxy(_), Some(inner)) => {
+                    Some(Exit::Group(self.add_group(inner, all, previous)))
+                }
+                (Target::Proxy(name), None) => self.by_name.get(name).cloned(),
+                (built_in, _) => Some(Exit::BuiltIn(built_in.clone())),
+            })
+            .collect();
+        let lacks_first = listed
+            .first()
+            .is_some_and(|first| !first.as_ref().is_some_and(Exit::is_usable));
+
+        let own = self.own_nodes.iter().filter(|_| config.all_nodes);
+        let provided = config
+            .providers
+            .iter()
+            .filter_map(|name| self.provider(name));
+        let taken = own.chain(provided.flat_map(|(_, nodes)| nodes));
+        let taken = config
+            .filter
+            .include(taken.cloned().map(Exit::Node).collect(), Exit::name);
+        let mut members: Vec<_> = listed.into_iter().flatten().chain(taken).collect();
+        config.filter.exclude(&mut members, Exit::name);
+        let mut seen = HashSet::new();
+        members.retain(|member| seen.insert(member.name().to_owned()));
+        members.shrink_to_fit();
+
+        let previous = previous.group(&config.name).map(|group| &**group);
+        let group = Arc::new(GroupExit::new(
+            config.clone(),
+            members,
+            lacks_first,
+            previous,
+        ));
+        self.by_name
+            .insert(config.name.clone(), Exit::Group(group.clone()));
+        group
+    }
+
+    pub fn get(&self, name: &str) -> Option<Exit> {
+        self.by_name
+            .get(name)
+            .cloned()
+            .or_else(|| Target::built_in(name).map(Exit::BuiltIn))
+    }
+
+    pub fn group(&self, name: &str) -> Option<&Arc<GroupExit>> {
+        match self.by_name.get(name)? {
+            Exit::Group(group) => Some(group),
+            _ => None,
+        }
+    }
+
+    pub fn provider(&self, name: &str) -> Option<&(Arc<Provider>, Vec<Arc<NodeExit>>)> {
+        self.providers
+            .iter()
+            .find(|(provider, _)| &*provider.config.name == name)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Arc<NodeExit>> {
+        self.own_nodes
+            .iter()
+            .chain(self.providers.iter().flat_map(|(_, nodes)| nodes))
+    }
+
+    pub fn holds(&self, node: &Arc<NodeExit>) -> bool {
+        matches!(self.by_name.get(&node.node.name), Some(Exit::Node(held)) if Arc::ptr_eq(held, node))
+    }
+
+    /// The groups whose selections alone lead to a built-in target.
+    pub fn shortcuts(&self, context: &Context) -> HashMap<Arc<str>, Target> {
+        fn follow(group: &GroupExit, context: &Context) -> Option<Target> {
+            // With `disable-udp`, the group would treat TCP and UDP differently.
+            let plan = (group.is_select() && group.config.udp).then(|| group.plan(context))?;
+            match &group.members[*plan.order.first()?] {
+                Exit::BuiltIn(target) => Some(target.clone()),
+                Exit::Group(inner) => follow(inner, context),
+                Exit::Node(_) => None,
+            }
+        }
+        let shortcut =
+            |group: &Arc<GroupExit>| Some((group.config.name.clone(), follow(group, context)?));
+        self.groups.iter().filter_map(shortcut).collect()
+    }
+
+    /// Names the groups that do not lead where the file meant them to.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Warnings::default();
+        for group in self
+            .groups
+            .iter()
+            .filter(|group| !self.is_waiting(group, &mut HashSet::new()))
+        {
+            let config = &group.config;
+            let is_lost = |member: &Target| self.get(member.name()).is_none();
+            let wants_nodes = config.all_nodes
+                || !config.providers.is_empty()
+                || config.members.iter().any(is_lost);
+            let message = match group.start() {
+                None => "these have no usable node, so flows sent to them are refused".into(),
+                Some(start) if !group.has_nodes && (wants_nodes || group.lacks_first) => {
+                    format!(
+                        "these groups have no usable node, so their flows go to {}",
+                        quote(start.name())
+                    )
+                }
+                Some(start) if group.is_select() && group.lacks_first => {
+                    format!(
+                        "the first member of these groups is unusable, so they start with {}",
+                        quote(start.name())
+                    )
+                }
+                Some(_) => continue,
+            };
+            warnings.about(&config.name, &message);
+        }
+        warnings.into_lines()
+    }
+
+    /// Whether some of the group's nodes have yet to be downloaded.
+    fn is_waiting<'a>(&self, group: &'a GroupExit, seen: &mut HashSet<&'a str>) -> bool {
+        let mut providers = group
+            .config
+            .providers
+            .iter()
+            .filter_map(|name| self.provider(name));
+        seen.insert(&group.config.name)
+            && (providers.any(|(provider, _)| provider.is_awaited())
+                || group.members.iter().any(
+                    |member| matches!(member, Exit::Group(inner) if self.is_waiting(inner, seen)),
+                ))
+    }
+}
