@@ -32,6 +32,8 @@ pub struct Args {
     subject: Subject,
 }
 
+/// Flows before the warm levels are read; half of them in a shorter run.
+const WARM_UP: u64 = 50_000;
 /// Flows between one fault and the next, in a run that is long enough to meet every kind.
 const FLOWS_PER_FAULT: u64 = 8000;
 /// The run is given up after this long without a successful flow.
@@ -52,7 +54,7 @@ pub fn run(args: &Args) -> Result<()> {
     };
 
     let flows = u64::from(args.flows);
-    let warm = soak.run_to(flows / 5)?;
+    let warm = soak.run_to(WARM_UP.min(flows / 2))?;
     let end = soak.run_to(flows)?;
     let stopping = Instant::now();
     let exit = soak.rig.gateway.stop();

@@ -14,7 +14,7 @@ pub struct Outcome {
     pub counts: Counts,
     pub faults: BTreeMap<Fault, u32>,
     pub slowest_recovery: Duration,
-    /// At rest after the first fifth of the flows.
+    /// At rest after the warm-up.
     pub warm: Rest,
     pub end: Rest,
     pub stop_time: Duration,

@@ -81,7 +81,7 @@ impl Rest {
             let now = Self::read(rig);
             readings.push(now);
             let calm = now.unfinished == 0 && now.sessions == Servers::SPARES * now.dialers;
-            if calm && readings.ends_with(&[now; 3]) || Instant::now() > deadline {
+            if calm && readings.ends_with(&[now; 5]) || Instant::now() > deadline {
                 return now;
             }
             std::thread::sleep(Duration::from_secs(1));
