@@ -10,15 +10,22 @@ use super::{Contender, Stage};
 use crate::lab::{Route, config, tools};
 
 pub fn against_forwarding(stage: &Stage, who: Contender) -> Result<Readings> {
-    let before = speed(stage)?;
-    let gateway = match who.peer() {
-        Some(peer) => Running::Peer(stage.lab.direct_peer_gateway(peer)),
-        None => start_ours(stage, &[])?,
-    };
-    stage.first_route();
-    let with_gateway = speed(stage)?;
-    drop(gateway);
-    let share = 100.0 * with_gateway / before.midpoint(speed(stage)?);
+    // Our difference is smaller than the machine's drift, so it takes several alternations.
+    let alternations = if who == Contender::Ours { 3 } else { 1 };
+    let (mut plain, mut shares) = (speed(stage)?, Vec::new());
+    for _ in 0..alternations {
+        let gateway = match who.peer() {
+            Some(peer) => Running::Peer(stage.lab.direct_peer_gateway(peer)),
+            None => start_ours(stage, &[])?,
+        };
+        stage.first_route();
+        let with_gateway = speed(stage)?;
+        drop(gateway);
+        let before = std::mem::replace(&mut plain, speed(stage)?);
+        shares.push(100.0 * with_gateway / before.midpoint(plain));
+    }
+    shares.sort_by(f64::total_cmp);
+    let share = shares[alternations / 2];
 
     let title = "Direct download, % of plain forwarding";
     let mut readings = vec![(Measure::new(title, Target::AtLeast(95.0)), share)];
@@ -74,4 +81,5 @@ fn start_ours(stage: &Stage, countries: &[&str]) -> Result<Running> {
     Ok(gateway)
 }
 
-const COUNTRIES: [&str; 1] = ["CN"];
+/// The largest lists of `geoip.dat`, and the one that is most used.
+const COUNTRIES: [&str; 6] = ["US", "NL", "DE", "FI", "GB", "CN"];

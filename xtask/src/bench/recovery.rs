@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::results::{Measure, Readings, Target};
+use super::stage::in_parallel;
 use super::{Contender, Stage};
-use crate::lab::{Direction, ORIGIN, Service, echo_on};
+use crate::lab::{Direction, ORIGIN, Service, echo_on, wait_until};
 use crate::publish::real;
 
 /// A flow that takes longer counts as failed.
@@ -23,7 +24,7 @@ pub fn silent_drop(stage: &Stage, who: Contender) -> Result<Readings> {
             .lab
             .black_hole_sessions(direction, stage.server.node().endpoint());
         sleep(Duration::from_millis(100));
-        waits.extend(super::stage::in_parallel(8, 8, |origin| {
+        waits.extend(in_parallel(8, 8, |origin| {
             let start = Instant::now();
             let mut stream = stage.lab.lan.connect((origin, Service::Echo.port()))?;
             stream.set_read_timeout(Some(GIVE_UP))?;
@@ -51,7 +52,11 @@ pub fn stalled_readers(stage: &Stage, who: Contender) -> Result<Readings> {
     let before = gateway.rss_mib();
     let stalled = (0..20).map(|seed| lan.start_download(ORIGIN.v4, seed, 1 << 30));
     let _stalled = stalled.collect::<Result<Vec<_>>>()?;
-    sleep(Duration::from_millis(1500));
+    wait_until("every buffer on the way to fill", || {
+        let before = gateway.cpu_time();
+        sleep(Duration::from_millis(500));
+        gateway.cpu_time() < before + Duration::from_millis(5)
+    });
 
     let start = Instant::now();
     (0..20).try_for_each(|_| lan.download(ORIGIN.v4, 64))?;

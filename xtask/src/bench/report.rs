@@ -12,8 +12,8 @@ pub fn write(results: &Results, rounds: u8) -> Report {
     let is_main = |it: &&Samples| matches!(it.measure.target, Target::Ratio(_));
     let (main, others): (Vec<_>, Vec<_>) = results.0.iter().partition(is_main);
     let mut markdown = format!(
-        "{} Each figure is the median of up to {rounds} rounds, with the lowest and the highest \
-         in brackets. The ratio is ours over the better peer's.\n",
+        "{} Each figure is the median of its rounds ({rounds} at most), with the lowest and the \
+         highest in brackets. The ratio is ours over the better peer's.\n",
         provenance()
     );
     for (rows, last_column) in [(&main, "Ratio"), (&others, "Target")] {

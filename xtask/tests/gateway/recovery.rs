@@ -1,7 +1,7 @@
 //! Dead sessions are replaced at no cost to the user, and slow ones are left alone.
 
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use xtask::lab::*;
 
@@ -129,6 +129,54 @@ fn a_new_wan_address_retires_the_old_sessions() {
         server.endpoint()
     );
     assert_eq!(lab.router.ss(&stale), [""; 0]);
+}
+
+#[test]
+fn a_new_route_moves_new_flows_to_it() {
+    let (lab, server, gateway) = tunnel();
+    warm_up(&lab, &gateway);
+    lab.router.link("wan1", &lab.internet, "eth1");
+    lab.internet.ip("address add 198.51.100.129/25 dev eth1");
+    lab.router.ip("address add 198.51.100.130/25 dev wan1
+         route replace default via 198.51.100.129");
+    let stale = format!("-t state established src {}", WAN.v4);
+    // Sooner than an idle session would expire.
+    wait_within(Duration::from_secs(15), "the old spares to go", || {
+        lab.router.ss(&stale).is_empty()
+    });
+    lab.lan.echo(ORIGIN.v4).unwrap();
+    let newest = server.sessions().pop().unwrap().peer.unwrap();
+    assert_eq!(newest.ip().to_string(), "198.51.100.130");
+}
+
+#[test]
+fn dials_to_a_dead_server_back_off() {
+    let (lab, server, gateway) = tunnel();
+    server.stop();
+    let start = Instant::now();
+    at_once(10, |_| {
+        for _ in 0..20 {
+            lab.lan.echo(ORIGIN.v4).unwrap_err();
+            if start.elapsed() > Duration::from_secs(4) {
+                break;
+            }
+        }
+    });
+    // One dial for each of the first flows, then a few in each round.
+    let allowed = 25 + 4 * start.elapsed().as_secs();
+    let dials = gateway.stat("dials");
+    assert!((1..=allowed).contains(&dials), "{dials} dials");
+}
+
+#[test]
+fn a_server_that_never_finishes_its_handshake_holds_no_flow() {
+    let (lab, server, gateway) = tunnel();
+    server.set(|it| it.greetings = vec![Greeting::StallHandshake]);
+    assert_turned_away(&lab, (ORIGIN.v4, Service::Echo.port()));
+    gateway.wait_stat("dials_in_flight", 0);
+    wait_until("its connections to close", || {
+        server.sessions().iter().all(|session| !session.open)
+    });
 }
 
 #[test]

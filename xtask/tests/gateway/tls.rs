@@ -128,7 +128,7 @@ fn a_refused_identity_is_reported_and_never_changed() {
 
         let sessions = server.sessions();
         assert!(
-            sessions.len() <= 80,
+            sessions.len() <= 60,
             "{} dials for 40 flows",
             sessions.len()
         );
