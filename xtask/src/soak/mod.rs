@@ -56,11 +56,13 @@ pub fn run(args: &Args) -> Result<()> {
     let flows = u64::from(args.flows);
     let warm = soak.run_to(WARM_UP.min(flows / 2))?;
     let end = soak.run_to(flows)?;
+    let audit = soak.rig.gateway.cli(&["status"]);
     let stopping = Instant::now();
     let exit = soak.rig.gateway.stop();
     let outcome = Outcome {
         stop_time: stopping.elapsed(),
         stopped_cleanly: exit.success() && soak.rig.gateway.log_lines("panicked").is_empty(),
+        audit_passed: audit.is_ok(),
         counts: soak.tally.counts(),
         faults: soak.faults,
         slowest_recovery: soak.slowest_recovery,

@@ -17,6 +17,7 @@ pub struct Outcome {
     /// At rest after the warm-up.
     pub warm: Rest,
     pub end: Rest,
+    pub audit_passed: bool,
     pub stop_time: Duration,
     pub stopped_cleanly: bool,
     pub timeline: Timeline,
@@ -91,6 +92,10 @@ impl Outcome {
                 "`sessions` in the BPF map equals the sockets in `ss`",
                 format!("{} and {}", end.sessions, end.sockets),
                 end.sessions == end.sockets,
+            ),
+            none(
+                "The audit of `status` finds no mismatch",
+                (!self.audit_passed).into(),
             ),
             (
                 "SIGTERM ends it cleanly within 3 s",
