@@ -2,12 +2,13 @@
 
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::broadcast;
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, span};
@@ -20,10 +21,21 @@ const QUEUE: usize = 1024;
 /// A warning or error that repeats within this time is counted instead of printed.
 const FOLD: Duration = Duration::from_mins(1);
 const MAX_FOLDED: usize = 64;
+/// Lines that may wait for a slow [`Listener`], which then misses the oldest.
+const LISTENER_QUEUE: usize = 256;
 
-static LEVEL: RwLock<LevelFilter> = RwLock::new(LevelFilter::INFO);
+static LEVELS: RwLock<Levels> = RwLock::new(Levels {
+    printed: LevelFilter::INFO,
+    listeners: Vec::new(),
+});
+static LISTENERS: OnceLock<broadcast::Sender<(Level, Arc<str>)>> = OnceLock::new();
 static WRITER: OnceLock<SyncSender<Message>> = OnceLock::new();
 static DROPPED: AtomicUsize = AtomicUsize::new(0);
+
+struct Levels {
+    printed: LevelFilter,
+    listeners: Vec<LevelFilter>,
+}
 
 enum Message {
     Line(Level, String),
@@ -38,13 +50,71 @@ pub fn start() -> std::io::Result<()> {
     WRITER.get_or_init(|| sender);
     tracing::subscriber::set_global_default(Lines).map_err(std::io::Error::other)?;
     // aya and aya-log speak through the `log` crate.
-    tracing_log::LogTracer::init_with_filter(LEVEL.read().as_log()).map_err(std::io::Error::other)
+    tracing_log::LogTracer::init_with_filter(wanted().as_log()).map_err(std::io::Error::other)
 }
 
 pub fn set_level(level: LevelFilter) {
-    *LEVEL.write() = level;
-    log::set_max_level(level.as_log());
+    change_levels(|levels| levels.printed = level);
+}
+
+/// The level of what is printed.
+pub fn level() -> LevelFilter {
+    LEVELS.read().printed
+}
+
+/// The most detail that anyone wants. Nothing beyond it is even formatted.
+fn wanted() -> LevelFilter {
+    let levels = LEVELS.read();
+    levels
+        .listeners
+        .iter()
+        .copied()
+        .fold(levels.printed, Ord::max)
+}
+
+fn change_levels(change: impl FnOnce(&mut Levels)) {
+    // One at a time, or an earlier change could be the last to reach the caches.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
+    change(&mut LEVELS.write());
+    log::set_max_level(wanted().as_log());
     tracing::callsite::rebuild_interest_cache();
+}
+
+/// Follows the log at a level of its own, unfolded, without changing what is printed.
+pub struct Listener {
+    level: LevelFilter,
+    lines: broadcast::Receiver<(Level, Arc<str>)>,
+}
+
+impl Listener {
+    pub fn new(level: LevelFilter) -> Self {
+        let lines = LISTENERS
+            .get_or_init(|| broadcast::Sender::new(LISTENER_QUEUE))
+            .subscribe();
+        change_levels(|levels| levels.listeners.push(level));
+        Self { level, lines }
+    }
+
+    pub async fn next(&mut self) -> Option<(Level, Arc<str>)> {
+        loop {
+            match self.lines.recv().await {
+                Ok(line) if line.0 <= self.level => return Some(line),
+                Err(broadcast::error::RecvError::Closed) => return None,
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        change_levels(|Levels { listeners, .. }| {
+            if let Some(ours) = listeners.iter().position(|level| *level == self.level) {
+                listeners.swap_remove(ours);
+            }
+        });
+    }
 }
 
 /// Gives the waiting lines a moment to get out.
@@ -136,21 +206,27 @@ struct Lines;
 impl Subscriber for Lines {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         // Libraries' details would drown ours, and could repeat what they were given.
-        let wanted = metadata.target().starts_with("anytls") || *metadata.level() <= Level::WARN;
-        metadata.is_event() && wanted && *metadata.level() <= *LEVEL.read()
+        let is_welcome =
+            metadata.target().starts_with("anytls") || *metadata.level() <= Level::WARN;
+        metadata.is_event() && is_welcome && *metadata.level() <= wanted()
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(*LEVEL.read())
+        Some(wanted())
     }
 
     fn event(&self, event: &Event<'_>) {
         let mut text = Text::default();
         event.record(&mut text);
-        let line = Message::Line(*event.metadata().level(), Printable(&text.0).to_string());
-        if WRITER
-            .get()
-            .is_some_and(|writer| writer.try_send(line).is_err())
+        let (severity, text) = (*event.metadata().level(), Printable(&text.0).to_string());
+        if let Some(listeners) = LISTENERS.get().filter(|it| it.receiver_count() > 0) {
+            let _ = listeners.send((severity, text.as_str().into()));
+        }
+        let line = Message::Line(severity, text);
+        if severity <= level()
+            && WRITER
+                .get()
+                .is_some_and(|writer| writer.try_send(line).is_err())
         {
             DROPPED.fetch_add(1, Relaxed);
         }
@@ -183,6 +259,20 @@ impl Visit for Text {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_line_is_formatted_only_while_someone_wants_its_level() {
+        let formatted = std::cell::Cell::new(0);
+        let log = || tracing::trace!("{}", formatted.replace(formatted.get() + 1));
+        tracing::subscriber::with_default(Lines, || {
+            log();
+            let listener = Listener::new(LevelFilter::TRACE);
+            log();
+            drop(listener);
+            log();
+        });
+        assert_eq!(formatted.get(), 1);
+    }
 
     #[test]
     fn repeated_warnings_are_counted_and_summed_up() {

@@ -1,6 +1,7 @@
 //! The YAML file, parsed once into types that cannot be invalid. Each section has a file.
 
 mod condition;
+mod controller;
 mod dns;
 mod error;
 mod exits;
@@ -30,6 +31,7 @@ use std::time::Duration;
 use tracing::level_filters::LevelFilter;
 
 pub use condition::{Condition, End, Network, parse_mac};
+pub use controller::Controller;
 pub use dns::{Dns, DnsPolicy, DnsService};
 pub use error::{Error, Warnings, closest, quote};
 pub use filter::Filter;
@@ -63,7 +65,18 @@ pub struct Config {
     pub mixed: Mixed,
     pub rules: Rules,
     pub dns: Dns,
+    pub controller: Option<Controller>,
 }
+
+pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
+    ("silent", LevelFilter::OFF),
+    ("error", LevelFilter::ERROR),
+    ("warning", LevelFilter::WARN),
+    ("warn", LevelFilter::WARN),
+    ("info", LevelFilter::INFO),
+    ("debug", LevelFilter::DEBUG),
+    ("trace", LevelFilter::TRACE),
+];
 
 /// What happens to LAN traffic while the daemon is not running.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,9 +107,10 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
 
     let lan = top.read("lan", lan::read)?;
     let on_failure = top.read("on-failure", on_failure)?.unwrap_or_default();
-    let log_level = top.read("log-level", log_level)?;
+    let log_level = top.read("log-level", |value| value.choice(&LOG_LEVELS))?;
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
     let defaults = NodeDefaults::default().overridden(&mut top)?;
+    let controller = controller::read(&mut top, base_dir, &mut warnings)?;
     let dns = top.get("dns");
     let mixed = Mixed::read(&mut top, &mut warnings)?;
     let exits = exits::Sections::take(&mut top);
@@ -129,6 +143,7 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
         mixed,
         rules,
         dns: dns.unwrap_or_default(),
+        controller,
     };
     let warnings = warnings.into_lines();
     Ok(Loaded { config, warnings })
@@ -136,16 +151,4 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
 
 fn on_failure(value: Value<'_>) -> Result<OnFailure, Error> {
     value.choice(&[("direct", OnFailure::Direct), ("block", OnFailure::Block)])
-}
-
-fn log_level(value: Value<'_>) -> Result<LevelFilter, Error> {
-    value.choice(&[
-        ("silent", LevelFilter::OFF),
-        ("error", LevelFilter::ERROR),
-        ("warning", LevelFilter::WARN),
-        ("warn", LevelFilter::WARN),
-        ("info", LevelFilter::INFO),
-        ("debug", LevelFilter::DEBUG),
-        ("trace", LevelFilter::TRACE),
-    ])
 }

@@ -19,7 +19,7 @@ use tracing::{error, info, warn};
 pub use names::NameKeeper;
 pub use setup::Setup;
 
-use crate::control::{self, Gateway, InstanceLock, ReloadReply};
+use crate::control::{self, Controller, Gateway, InstanceLock, ReloadReply};
 use crate::datapath::Datapath;
 use crate::dns::{Bootstrap, Dns};
 use crate::inbound::{DnsListener, Inbound};
@@ -107,6 +107,7 @@ struct Daemon {
     inbound: Arc<Inbound>,
     names: NameKeeper,
     dns_listener: DnsListener,
+    controller: Controller,
     /// Tasks that run for as long as we do.
     services: JoinSet<()>,
 }
@@ -181,12 +182,15 @@ impl Daemon {
         services.spawn(names.clone().run());
         services.spawn(gateway.clone().follow_shortcuts());
         services.spawn(lists::keep_fresh(gateway.clone()));
+        let controller = Controller::new(gateway.clone());
+        log_warnings(controller.apply(&config).await.as_slice());
         Ok(Self {
             config_path: config_path.into(),
             gateway,
             inbound,
             names,
             dns_listener,
+            controller,
             services,
         })
     }
@@ -214,19 +218,21 @@ impl Daemon {
             outbounds.apply(&config, lists);
             Ok((config, warnings))
         };
-        let (config, warnings) = spawn_blocking(prepare).await??;
+        let (config, mut warnings) = spawn_blocking(prepare).await??;
         logging::set_level(config.log_level);
         self.gateway.dns.apply(&config);
         self.gateway.routing.publish();
         self.inbound.apply(&config);
         self.gateway.sync_shortcuts().await;
         self.dns_listener.apply(&config, &self.inbound).await;
+        warnings.extend(self.controller.apply(&config).await);
         Ok(warnings)
     }
 
     async fn stop(mut self) {
         self.services.shutdown().await;
         drop(self.dns_listener);
+        self.controller.stop().await;
         // Flows end first, while their resets still have a way to the LAN.
         let close = async {
             self.inbound.close().await;

@@ -29,7 +29,7 @@ use crate::outbound::Outbounds;
 use crate::route::Routing;
 use crate::stats::Counters;
 use acceptor::Acceptor;
-use admission::Admission;
+pub use admission::{Admission, Pass};
 pub use dns::DnsListener;
 
 const MAX_TCP_FLOWS: usize = 32_768;

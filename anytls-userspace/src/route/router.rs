@@ -129,6 +129,11 @@ impl Router {
         self.mode
     }
 
+    /// Where everything goes in global mode.
+    pub fn global(&self) -> &Target {
+        &self.config.global
+    }
+
     /// The first rule that matches. A name or an address that the flow lacks matches nothing.
     pub fn decide(&self, flow: &Flow<'_>) -> Decision<'_> {
         let name = flow.name.map(normal_name);
@@ -234,6 +239,17 @@ impl Router {
     /// Without our DNS no address has a name, so only sniffing can make domain rules apply.
     pub(super) fn sniffs_unknown(&self) -> bool {
         self.config.sniff_unknown.unwrap_or(!self.answers_dns())
+    }
+
+    pub(super) fn with_global(&self, global: Target) -> Self {
+        let config = Rules {
+            global,
+            ..Rules::clone(&self.config)
+        };
+        Self {
+            config: config.into(),
+            ..self.clone()
+        }
     }
 
     pub(super) fn with_mode(&self, mode: Mode) -> Self {

@@ -13,7 +13,7 @@ use super::flow::normal_name;
 use super::kernel::{Generation, Named};
 use super::learned::Learned;
 use super::router::{Router, Shortcuts};
-use crate::config::Mode;
+use crate::config::{Mode, Target};
 use crate::datapath::{RuleMaps, RuleSwitch};
 
 /// Lasts as long as the daemon, so names outlive reloads.
@@ -84,6 +84,11 @@ impl Routing {
             let shortcuts = Arc::new(current());
             Ok((shortcuts != router.shortcuts).then(|| router.with_shortcuts(shortcuts)))
         })
+    }
+
+    /// Chooses where global mode sends everything, until the config is reloaded.
+    pub fn set_global(&self, target: Target) -> Result<()> {
+        self.change(|router| Ok(Some(router.with_global(target))))
     }
 
     /// Reads the lists and categories again, for the same rules and mode.

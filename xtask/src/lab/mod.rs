@@ -9,6 +9,7 @@
 //! behind. Setting things up panics on failure; traffic returns a `Result` for the test to judge.
 
 mod address;
+mod api;
 mod black_hole;
 mod certificate;
 mod delay;
@@ -36,6 +37,7 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 pub use self::address::*;
+pub use self::api::{Answer, Api, WebSocket};
 pub use self::black_hole::{BlackHole, Direction};
 pub use self::certificate::{Authority, Identity};
 pub use self::gateway::{BINARY_VARIABLE, Gateway, gateway_binary};

@@ -6,11 +6,13 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 
 use super::payload;
 use crate::shell;
+use crate::vm::debian::{self, Archive};
 
 /// The programs that labs and tests run, each with its Debian package.
 pub const PROGRAMS: &[(&str, &str)] = &[
@@ -51,9 +53,23 @@ pub fn dashboard_zip() -> PathBuf {
     DASHBOARD.file("DASHBOARD_ZIP", "zashboard.zip")
 }
 
+/// `PROMTOOL_BIN`, or the one in Debian's package, which is unpacked so that no service starts.
+pub fn promtool() -> PathBuf {
+    static UNPACKED: LazyLock<PathBuf> = LazyLock::new(|| {
+        let arm = cfg!(target_arch = "aarch64");
+        let arch = if arm { "arm64" } else { "amd64" };
+        let unpack = |into: &Path| Archive::open(arch)?.unpack("prometheus", into);
+        let folder = debian::cached("prometheus", unpack);
+        folder.expect("promtool (set PROMTOOL_BIN to use your own)")
+    });
+    let own = std::env::var_os("PROMTOOL_BIN").map(PathBuf::from);
+    own.or_else(|| shell::which("promtool"))
+        .unwrap_or_else(|| UNPACKED.join("usr/bin/promtool"))
+}
+
 /// Fetches whatever is missing, so that no test has to.
 pub fn fetch_all() {
-    for fetch in [sing_box, mihomo, geoip, geosite, dashboard_zip] {
+    for fetch in [sing_box, mihomo, geoip, geosite, promtool] {
         fetch();
     }
 }

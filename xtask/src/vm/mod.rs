@@ -1,7 +1,7 @@
 //! `cargo xtask vm`: the packaged binary on other kernels and processors, under QEMU.
 
 mod boards;
-mod debian;
+pub(crate) mod debian;
 mod job;
 mod kernel;
 mod machine;

@@ -1,6 +1,8 @@
 //! The real gateway in network namespaces, one module a topic. Run with `cargo xtask test`.
 
+mod clash_api;
 mod cold_start;
+mod controller;
 mod counters;
 mod demo;
 mod doctor;
@@ -9,6 +11,7 @@ mod household;
 mod interfaces;
 mod interop;
 mod lab;
+mod metrics;
 mod neighbours;
 mod packets;
 mod pool;

@@ -82,3 +82,10 @@ pub fn abort(stream: TcpStream) {
     let socket = socket2::Socket::from(stream);
     socket.set_linger(Some(Duration::ZERO)).unwrap();
 }
+
+/// Turns the HTTP API on where [`local_api`] looks for it.
+pub const CONTROLLER: &str = "external-controller: 127.0.0.1:9090\n";
+
+pub fn local_api(lab: &Lab) -> Api {
+    Api::new(&lab.router, ([127, 0, 0, 1], 9090))
+}

@@ -76,6 +76,15 @@ impl Screen<'_> {
                 self.status.open_flows, it.stream_failures, it.streams, it.dial_failures, it.dials
             ),
         ));
+        lines.extend(self.status.dns.map(|dns| {
+            labelled(
+                "DNS",
+                &format!(
+                    "{} queries   {} from the cache   {} rejected   {} failed",
+                    dns.queries, dns.cache_hits, dns.rejected, dns.failures
+                ),
+            )
+        }));
         let close_wait = self
             .audit
             .map(|audit| format!("   CLOSE_WAIT {}", audit.close_wait));
