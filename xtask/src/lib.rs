@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod build;
+pub mod dashboard;
 pub mod demo;
 pub mod lab;
 pub mod package;

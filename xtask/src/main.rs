@@ -12,6 +12,8 @@ enum Task {
     Demo(xtask::demo::Args),
     /// Run the unit, property, namespace and interoperability tests
     Test(xtask::test::Args),
+    /// Drive a Clash dashboard in headless Chromium, and keep screenshots
+    Dashboard(xtask::dashboard::Args),
     /// Drive mixed traffic through faults and reloads, then look for leaks
     Soak(xtask::soak::Args),
     /// Measure the gateway beside sing-box and mihomo
@@ -29,6 +31,7 @@ fn main() -> Result<()> {
         Task::Build(options) => xtask::build::run(&options),
         Task::Demo(args) => xtask::demo::run(&args),
         Task::Test(args) => xtask::test::run(&args),
+        Task::Dashboard(args) => xtask::dashboard::run(&args),
         Task::Soak(args) => xtask::soak::run(&args),
         Task::Bench(args) => xtask::bench::run(&args),
         Task::Package(args) => xtask::package::run(&args),
