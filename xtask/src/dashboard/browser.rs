@@ -1,4 +1,4 @@
-//! Headless Chromium on a lab host, driven over its DevTools pipe.
+//! Headless Chromium on a lab host, driven over its debugging pipe.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
