@@ -17,7 +17,7 @@ use super::namespace::{Namespace, on_own_thread};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
 
-/// Every program's name starts with this, which is how a later run knows ours.
+/// The name of every program and map starts with this, which is how a later run knows ours.
 pub const NAME_PREFIX: &str = "anytls_";
 const LOG_BYTES: u32 = 16 * 1024;
 const KERNEL: &str = "use Linux 5.15 or later, built with CONFIG_BPF_SYSCALL";

@@ -6,7 +6,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use anyhow::Result;
-use aya::programs::{ProgramError, ProgramInfo, SchedClassifier, TcAttachType};
+use aya::maps::MapInfo;
+use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType};
 
 use super::{HOOKS, Hook};
 use crate::datapath::netlink::tolerate;
@@ -94,12 +95,32 @@ pub fn attached(link: &Link) -> Option<u32> {
     ours(link, Hook::Ingress).ok()?.first().map(ProgramInfo::id)
 }
 
-fn ours(link: &Link, hook: Hook) -> Result<Vec<ProgramInfo>, ProgramError> {
+fn ours(link: &Link, hook: Hook) -> Result<Vec<ProgramInfo>> {
     let hook = match hook {
         Hook::Ingress => TcAttachType::Ingress,
         Hook::Egress => TcAttachType::Egress,
     };
-    let (_, mut programs) = SchedClassifier::query_tcx(&link.name, hook)?;
-    programs.retain(|info| info.name().starts_with(NAME_PREFIX.as_bytes()));
-    Ok(programs)
+    let (_, programs) = SchedClassifier::query_tcx(&link.name, hook)?;
+    let mut found = Vec::new();
+    for program in programs {
+        if is_ours(&program)? {
+            found.push(program);
+        }
+    }
+    Ok(found)
+}
+
+/// aya names programs only if it can load a tracepoint, which stock OpenWrt's kernel cannot.
+/// There, our programs are known by their maps, which always have names.
+fn is_ours(program: &ProgramInfo) -> Result<bool> {
+    let prefix = NAME_PREFIX.as_bytes();
+    if !program.name().is_empty() {
+        return Ok(program.name().starts_with(prefix));
+    }
+    for id in program.map_ids()?.unwrap_or_default() {
+        if MapInfo::from_id(id)?.name().starts_with(prefix) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
