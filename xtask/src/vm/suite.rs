@@ -9,9 +9,23 @@ pub struct Suite(&'static [&'static str]);
 
 impl Suite {
     /// Everything that depends on the kernel.
-    pub const DATAPATH: Self = Self(&["vm_only::"]);
+    pub const DATAPATH: Self = Self(&[
+        "cold_start::",
+        "counters::",
+        "failure::a_",
+        "failure::after_",
+        "failure::on_failure_",
+        "interfaces::",
+        "neighbours::",
+        "packets::",
+        "vm_only::",
+    ]);
     /// Both protocols and families, a crash, and the cases that only guests can run.
-    pub const SHORT: Self = Self(&["vm_only::"]);
+    pub const SHORT: Self = Self(&[
+        "failure::on_failure_block",
+        "packets::fragments",
+        "vm_only::",
+    ]);
     pub const PROTOCOL: Self = Self(&["anytls::"]);
 
     /// This suite, unless the user named tests.
