@@ -5,6 +5,7 @@ mod doctor;
 mod explain;
 mod flows;
 mod layout;
+mod nodes;
 mod status;
 
 use std::io::{self, Write};
@@ -40,9 +41,14 @@ Colours are used only on a terminal, and never if NO_COLOR is set."
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// The daemon's control socket
-    #[arg(long, global = true, value_name = "PATH", env = "ANYTLS_GATEWAY_SOCKET", default_value = control::DEFAULT_SOCKET)]
-    socket: PathBuf,
+    /// The daemon's control socket [default for root: /var/run/anytls-gateway/control.sock]
+    #[arg(
+        long,
+        global = true,
+        value_name = "PATH",
+        env = "ANYTLS_GATEWAY_SOCKET"
+    )]
+    socket: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -61,6 +67,8 @@ enum Command {
     Flows(Box<flows::Options>),
     /// Show each LAN device's traffic, direct and proxied
     Devices(devices::Options),
+    /// List groups, nodes and providers; select, test or update them
+    Nodes(nodes::Options),
     /// Make the running gateway read its config again; open flows continue
     Reload,
     /// Remove all kernel state that a stopped gateway has left, lifting `on-failure: block`
@@ -96,7 +104,9 @@ struct ConfigFile {
 pub fn main() -> ExitCode {
     let Cli { command, socket } = Cli::parse();
     let out = &mut io::stdout();
-    let outcome = match command {
+    let is_daemon = matches!(command, Command::Run(_));
+    let socket = socket.map_or_else(|| control::default_socket(is_daemon), Ok);
+    let outcome = socket.and_then(|socket| match command {
         Command::Run(file) => run(&file.path, &socket),
         Command::Check(file) => check(out, &file.path),
         Command::Status(options) => status::run(out, &socket, &options),
@@ -104,10 +114,11 @@ pub fn main() -> ExitCode {
         Command::Devices(options) => devices::run(out, &socket, &options),
         Command::Completions { shell } => completions(out, shell),
         Command::Explain(options) => explain::run(out, &socket, &options),
+        Command::Nodes(options) => nodes::run(out, &socket, options),
         Command::Reload => reload(out, &socket),
         Command::Cleanup => cleanup(out, &socket),
         Command::Doctor(options) => doctor::run(out, &options),
-    };
+    });
     outcome.unwrap_or_else(|error| {
         // A reader such as `head` has seen enough.
         if error

@@ -24,13 +24,13 @@ pub use devices::DeviceStatus;
 pub use flows::FlowStatus;
 pub use http::Controller;
 pub use publish::publish;
-pub use socket::{DEFAULT_SOCKET, InstanceLock, ask, listen, serve};
+pub use socket::{InstanceLock, ask, default_socket, listen, serve};
 pub use status::{NodeState, NodeStatus, Status};
 
 use crate::datapath::Datapath;
 use crate::dns::Dns;
 use crate::flows::Flows;
-use crate::outbound::Outbounds;
+use crate::outbound::{Outbounds, Probe, Refusal};
 use crate::route::{Question, Routing};
 use crate::stats::Counters;
 
@@ -68,6 +68,16 @@ pub enum Request {
     Reload,
     /// Answered with an [`Explanation`](crate::route::Explanation).
     Explain(Question),
+    /// Answered with an [`Overview`](crate::outbound::Overview).
+    Nodes,
+    Select {
+        group: String,
+        member: Option<String>,
+    },
+    /// Answered with a list of [`TestResult`](crate::outbound::TestResult).
+    Test { name: Option<String>, probe: Probe },
+    /// Whether it has worked shows in the provider's `last_error`.
+    UpdateProvider(String),
 }
 
 impl Gateway {
@@ -82,6 +92,22 @@ impl Gateway {
             Request::Flows => self.aside(|it| encode(it.list_flows())).await?,
             Request::CloseFlows(ids) => encode(self.close_flows(&ids)),
             Request::Explain(question) => self.aside(|it| encode(it.explain(question))).await?,
+            Request::Nodes => self.aside(|it| encode(it.outbounds.overview())).await?,
+            Request::Select { group, member } => {
+                let selected = self.outbounds.select(&group, member.as_deref()).await;
+                self.sync_shortcuts().await;
+                selected
+                    .map_err(|refusal| refusal.to_string())
+                    .and_then(encode)
+            }
+            Request::Test { name, probe } => {
+                let results = self.outbounds.test(name.as_deref(), &probe).await;
+                encode(results.map_err(|refusal| refusal.to_string())?)
+            }
+            Request::UpdateProvider(name) => match self.outbounds.update_provider(&name).await {
+                Ok(()) | Err(Refusal::Failed(_)) => encode(()),
+                Err(refusal) => Err(refusal.to_string()),
+            },
             Request::Reload => encode(self.reload().await?),
         }
     }

@@ -2,8 +2,8 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,13 +17,41 @@ use tracing::debug;
 
 use super::{Gateway, Request};
 
-pub const DEFAULT_SOCKET: &str = "/var/run/anytls-gateway/control.sock";
+const SYSTEM_SOCKET: &str = "/var/run/anytls-gateway/control.sock";
 const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST: u64 = 64 * 1024;
 /// For a client to send its request, and to take the answer.
 const CLIENT_LIMIT: Duration = Duration::from_secs(5);
 /// A reload with large lists takes a slow router this long at most.
 const ANSWER_LIMIT: Duration = Duration::from_mins(2);
+
+/// Where the socket is when no one says. Users other than root have a place of their own, which
+/// their commands use while a daemon of theirs is there.
+pub fn default_socket(for_daemon: bool) -> Result<PathBuf> {
+    let user = nix::unistd::geteuid();
+    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
+    let is_mine = |found: &fs::Metadata| found.is_dir() && found.uid() == user.as_raw();
+    let runtime = runtime.filter(|folder| folder.metadata().is_ok_and(|found| is_mine(&found)));
+    let folder = runtime
+        .unwrap_or_else(std::env::temp_dir)
+        .join(format!("anytls-gateway-{user}"));
+    let socket = folder.join("control.sock");
+    if user.is_root() || !(for_daemon || socket.exists()) {
+        return Ok(SYSTEM_SOCKET.into());
+    }
+    // Anyone can make a folder of this name in /tmp, so it counts only if it is ours.
+    let _ = DirBuilder::new().mode(0o700).create(&folder);
+    if !folder
+        .symlink_metadata()
+        .is_ok_and(|found| is_mine(&found) && found.mode() & 0o022 == 0)
+    {
+        bail!(
+            "{} is not a folder of your own; choose a place with --socket",
+            folder.display()
+        );
+    }
+    Ok(socket)
+}
 
 /// Proof that no other daemon runs. The kernel releases it however the process ends.
 pub struct InstanceLock {

@@ -22,7 +22,7 @@ pub use setup::Setup;
 use crate::control::{self, Controller, Gateway, InstanceLock, ReloadReply};
 use crate::datapath::Datapath;
 use crate::dns::{Bootstrap, Dns};
-use crate::inbound::{DnsListener, Inbound};
+use crate::inbound::{DnsListener, Inbound, MixedPorts};
 use crate::logging;
 use crate::outbound::Outbounds;
 use crate::route::Routing;
@@ -108,6 +108,7 @@ struct Daemon {
     names: NameKeeper,
     dns_listener: DnsListener,
     controller: Controller,
+    mixed: MixedPorts,
     /// Tasks that run for as long as we do.
     services: JoinSet<()>,
 }
@@ -152,6 +153,12 @@ impl Daemon {
         ));
         let mut dns_listener = DnsListener::default();
         dns_listener.apply(&config, &inbound).await;
+        let mut mixed = MixedPorts::default();
+        for complaint in mixed.apply(&config.mixed, &inbound).await {
+            // The LAN is worth serving even so.
+            ensure!(datapath.is_some(), complaint);
+            warn!("{complaint}");
+        }
         let mut services = JoinSet::new();
         services.spawn(dns.clone().tend());
         services.spawn(outbounds.clone().watch());
@@ -191,6 +198,7 @@ impl Daemon {
             names,
             dns_listener,
             controller,
+            mixed,
             services,
         })
     }
@@ -226,6 +234,7 @@ impl Daemon {
         self.gateway.sync_shortcuts().await;
         self.dns_listener.apply(&config, &self.inbound).await;
         warnings.extend(self.controller.apply(&config).await);
+        warnings.extend(self.mixed.apply(&config.mixed, &self.inbound).await);
         Ok(warnings)
     }
 
@@ -233,6 +242,7 @@ impl Daemon {
         self.services.shutdown().await;
         drop(self.dns_listener);
         self.controller.stop().await;
+        drop(self.mixed);
         // Flows end first, while their resets still have a way to the LAN.
         let close = async {
             self.inbound.close().await;

@@ -5,6 +5,7 @@ mod admission;
 mod choice;
 mod client;
 mod dns;
+mod mixed;
 mod sniffing;
 #[cfg(test)]
 mod steady_state;
@@ -31,6 +32,7 @@ use crate::stats::Counters;
 use acceptor::Acceptor;
 pub use admission::{Admission, Pass};
 pub use dns::DnsListener;
+pub use mixed::MixedPorts;
 
 const MAX_TCP_FLOWS: usize = 32_768;
 const MAX_UDP_FLOWS: usize = 8192;

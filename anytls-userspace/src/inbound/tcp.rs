@@ -12,7 +12,7 @@ use super::choice::Request;
 use super::client::Client;
 use super::{Inbound, dns, sniffing};
 use crate::anytls::wire::address::Address;
-use crate::anytls::{Error, Failure, Flow};
+use crate::anytls::{Endpoint, Error, Failure, Flow};
 use crate::config::Network;
 use crate::flows::Door;
 
@@ -68,7 +68,7 @@ impl Inbound {
     pub(super) async fn carry_tcp(
         &self,
         door: Door,
-        mut client: Client,
+        mut client: impl Endpoint,
         source: SocketAddr,
         destination: Address,
         mut first: Vec<u8>,

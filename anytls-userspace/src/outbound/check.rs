@@ -11,7 +11,7 @@ use super::http::{self, Url};
 use super::relay::is_carrying;
 use super::stream::Tunnel;
 use super::{Check, Outbounds, Stream};
-use crate::anytls::{Dialer, Patience, TlsConnector, examine};
+use crate::anytls::{Dialer, Flow, Patience, TlsConnector, examine};
 use crate::config::{Node, Page, Target};
 use crate::stats::Counters;
 
@@ -140,8 +140,10 @@ impl Outbounds {
             counters.buffered_bytes.clone(),
         );
         let dialer = Dialer::new(node, Arc::new(connector), counters);
-        Either::Right(Tunnel::open(url.address.clone(), |flow| async move {
-            dialer.relay(flow, Patience::Full).await
+        let to = url.address.clone();
+        Either::Right(Tunnel::open(|far| async move {
+            let relayed = dialer.relay(Flow::tcp(far, to), Patience::Full).await;
+            relayed.map_err(|failure| failure.error)
         }))
     }
 }

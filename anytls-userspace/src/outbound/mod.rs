@@ -41,7 +41,7 @@ pub use provider::Lists;
 use resolver::NodeAddresses;
 pub use resolver::SystemResolver;
 pub use steer::{Probe, Refusal, TestResult};
-pub use stream::Stream;
+pub use stream::{Stream, Tunnel};
 use table::{Sources, Table};
 
 use crate::anytls::{Dialer, Resolver, TlsConnector};

@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::built_in::race;
 use super::{Affinity, Outbounds};
 use crate::anytls::wire::address::Address;
-use crate::anytls::{Endpoint, Error, Failure, Flow};
+use crate::anytls::{Endpoint, Error, Flow};
 use crate::config::Target;
 use crate::socket;
 
@@ -37,8 +37,11 @@ impl Outbounds {
         match self.resolve(via.clone()) {
             Target::Proxy(exit) => {
                 let outbounds = self.clone();
-                Ok(Either::Right(Tunnel::open(to, |flow| async move {
-                    outbounds.relay(&exit, flow, Affinity::default()).await
+                Ok(Either::Right(Tunnel::open(|far| async move {
+                    let relayed = outbounds
+                        .relay(&exit, Flow::tcp(far, to), Affinity::default())
+                        .await;
+                    relayed.map_err(|failure| failure.error)
                 })))
             }
             Target::Direct => Ok(Either::Left(
@@ -62,10 +65,10 @@ impl Outbounds {
 }
 
 impl Tunnel {
-    /// `carry` relays the flow whose other end this is, until the tunnel is dropped.
-    pub(super) fn open<F>(to: Address, carry: impl FnOnce(Flow) -> F) -> Self
+    /// `carry` relays the other end as a flow, until the tunnel is dropped.
+    pub fn open<F>(carry: impl FnOnce(FarEnd) -> F) -> Self
     where
-        F: Future<Output = Result<(), Failure>> + Send + 'static,
+        F: Future<Output = Result<(), Error>> + Send + 'static,
     {
         let (near, far) = tokio::io::duplex(PIPE_BYTES);
         let clean = Arc::<AtomicBool>::default();
@@ -73,8 +76,7 @@ impl Tunnel {
             pipe: far,
             clean: clean.clone(),
         };
-        let carried = carry(Flow::tcp(far, to));
-        let relay = tokio::spawn(async { carried.await.map_err(|failure| failure.error) });
+        let relay = tokio::spawn(carry(far));
         Self {
             pipe: near,
             clean,
@@ -133,7 +135,7 @@ impl AsyncWrite for Tunnel {
     }
 }
 
-struct FarEnd {
+pub struct FarEnd {
     pipe: DuplexStream,
     clean: Arc<AtomicBool>,
 }

@@ -126,7 +126,14 @@ impl Association {
             };
             if let Err(failure) = inbound
                 .outbounds
-                .relay(exit, flow, Affinity::default())
+                .relay(
+                    exit,
+                    flow,
+                    Affinity {
+                        source: Some(self.client.ip()),
+                        name: listed.description().name.as_deref(),
+                    },
+                )
                 .await
             {
                 debug!(

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::choice::{Choice, Request};
@@ -55,7 +56,7 @@ pub async fn serve(inbound: Arc<Inbound>, mut ingress: UdpIngress, replier: Repl
     let mut sweeps = tokio::time::interval(SWEEP);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        let (mut now, due) = (None, flows.held.next_due());
+        let (mut now, due) = (None, flows.next_due());
         tokio::select! {
             biased;
             _ = sweeps.tick() => flows.sweep(),
@@ -78,6 +79,14 @@ pub struct UdpFlows<R> {
     routes: HashMap<Pair, Route>,
     held: Held,
     associations: HashMap<Cone, Arc<Association>>,
+    dropped: CancellationToken,
+}
+
+/// Its associations end with it.
+impl<R> Drop for UdpFlows<R> {
+    fn drop(&mut self) {
+        self.dropped.cancel();
+    }
 }
 
 struct Route {
@@ -107,6 +116,7 @@ impl<R: Replies> UdpFlows<R> {
             routes: HashMap::new(),
             held: Held::default(),
             associations: HashMap::new(),
+            dropped: CancellationToken::new(),
         }
     }
 
@@ -155,7 +165,12 @@ impl<R: Replies> UdpFlows<R> {
         }
     }
 
-    fn release_due(&mut self) {
+    /// When [`Self::release_due`] must be called.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.held.next_due()
+    }
+
+    pub fn release_due(&mut self) {
         let now = Instant::now();
         while let Some(opening) = self.held.pop_due(now) {
             self.release(now, &opening);
@@ -251,9 +266,13 @@ impl<R: Replies> UdpFlows<R> {
         let pushed = association.push(now, to, data);
         let (running, replies) = (association.clone(), self.replies.clone());
         let listed = inbound.list(request, choice);
+        let dropped = self.dropped.clone();
         self.inbound.spawn(async move {
             let _held = (pass, inbound.counters.udp_flows.hold(1));
-            running.run(&inbound, &listed, to, replies).await;
+            tokio::select! {
+                () = running.run(&inbound, &listed, to, replies) => {}
+                () = dropped.cancelled() => {}
+            }
         });
         self.associations.insert(cone, association.clone());
         Some((association, pushed))

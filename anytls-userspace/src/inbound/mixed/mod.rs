@@ -1,0 +1,173 @@
+//! `mixed-port`: SOCKS5 and HTTP proxying on one port, under the same rules as the LAN.
+
+mod datagrams;
+mod http;
+mod socks;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ring::digest::{SHA256, digest};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{debug, info};
+
+use super::Inbound;
+use super::acceptor::{Accepted, Acceptor};
+use crate::anytls::wire::address::Address;
+use crate::config::Mixed;
+
+/// For a client to say where it wants to go.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(15);
+const REBIND: Duration = Duration::from_secs(2);
+const BACKLOG: i32 = 1024;
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_mins(1))
+    .with_interval(Duration::from_secs(15));
+
+/// Dropping it stops listening.
+#[derive(Default)]
+pub struct MixedPorts {
+    config: Arc<Mutex<Arc<Mixed>>>,
+    listeners: HashMap<SocketAddr, AbortOnDropHandle<()>>,
+}
+
+/// A connection to the port.
+struct Visit {
+    inbound: Arc<Inbound>,
+    config: Arc<Mixed>,
+    source: SocketAddr,
+}
+
+impl MixedPorts {
+    /// Returns a complaint for each address that is not to be had. Those are tried again and again.
+    pub async fn apply(&mut self, config: &Mixed, inbound: &Arc<Inbound>) -> Vec<String> {
+        *self.config.lock() = Arc::new(config.clone());
+        let unwanted: Vec<_> = self
+            .listeners
+            .extract_if(|at, _| !config.listen.contains(at))
+            .collect();
+        for (_, listener) in unwanted {
+            listener.abort();
+            // Its port may be needed for another address.
+            let _ = listener.await;
+        }
+        let mut complaints = Vec::new();
+        for address in &config.listen {
+            self.listeners.entry(*address).or_insert_with(|| {
+                let bound = listen(*address).map_err(|error| {
+                    complaints.push(format!("mixed-port cannot listen on {address}: {error}"));
+                });
+                let work = serve(inbound.clone(), self.config.clone(), *address, bound.ok());
+                AbortOnDropHandle::new(tokio::spawn(work))
+            });
+        }
+        complaints
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<Acceptor> {
+    let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
+        // The kernel has no IPv6.
+        Err(_) if address.is_ipv6() && address.ip().is_unspecified() => {
+            return listen((Ipv4Addr::UNSPECIFIED, address.port()).into());
+        }
+        socket => socket?,
+    };
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    // Accepted sockets inherit these.
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&KEEPALIVE)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Acceptor::new(TcpListener::from(socket))
+}
+
+async fn serve(
+    inbound: Arc<Inbound>,
+    config: Arc<Mutex<Arc<Mixed>>>,
+    address: SocketAddr,
+    mut bound: Option<Acceptor>,
+) {
+    let mut acceptor = loop {
+        if let Some(acceptor) = bound {
+            break acceptor;
+        }
+        sleep(REBIND).await;
+        bound = listen(address).ok();
+    };
+    info!("mixed-port listens on {address}");
+    loop {
+        let Accepted {
+            stream,
+            source,
+            pass,
+        } = acceptor.next(&inbound).await;
+        let visit = Visit {
+            inbound: inbound.clone(),
+            config: config.lock().clone(),
+            source,
+        };
+        if !visit.config.admits(source.ip()) {
+            debug!("mixed-port does not admit {source}");
+            continue;
+        }
+        inbound.spawn(async move {
+            let _pass = pass;
+            if let Err(error) = visit.attend(stream).await {
+                debug!("mixed-port, from {source}: {error}");
+            }
+        });
+    }
+}
+
+impl Visit {
+    async fn attend(&self, stream: std::net::TcpStream) -> io::Result<()> {
+        let stream = TcpStream::from_std(stream)?;
+        let mut first = [0];
+        timeout(HANDSHAKE_LIMIT, stream.peek(&mut first)).await??;
+        match first {
+            [socks::VERSION] => socks::serve(self, stream).await,
+            [b'A'..=b'Z'] => http::serve(self, stream).await,
+            _ => Err(io::Error::other(
+                "the client speaks neither SOCKS5 nor HTTP",
+            )),
+        }
+    }
+
+    fn needs_password(&self) -> bool {
+        self.config.needs_password(self.source.ip())
+    }
+
+    /// Takes `user:password`. Digests are compared, so that the time taken tells nothing.
+    fn knows(&self, credentials: &[u8]) -> bool {
+        let given = digest(&SHA256, credentials);
+        let mut known = self
+            .config
+            .users
+            .iter()
+            .map(|user| digest(&SHA256, user.expose().as_bytes()));
+        known.any(|user| user.as_ref() == given.as_ref())
+    }
+}
+
+/// A name or an address, as a client may give it.
+fn destination(host: &str, port: u16) -> Option<Address> {
+    let host = host
+        .trim_matches(['[', ']'])
+        .trim_end_matches('.')
+        .to_ascii_lowercase();
+    match Address::new(&host, port).filter(|_| host.bytes().all(|byte| byte.is_ascii_graphic()))? {
+        Address::Ip(address) => Some(Address::Ip((address.ip().to_canonical(), port).into())),
+        name @ Address::Name(..) => Some(name),
+    }
+}

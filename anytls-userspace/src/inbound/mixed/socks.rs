@@ -1,0 +1,154 @@
+//! SOCKS5 (RFC 1928), with user and password (RFC 1929).
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UdpSocket};
+use tokio::time::timeout;
+
+use super::{HANDSHAKE_LIMIT, Visit, datagrams, destination};
+use crate::anytls::wire::address::Address;
+use crate::flows::Door;
+use crate::inbound::client::Client;
+
+pub const VERSION: u8 = 5;
+
+const NO_PASSWORD: u8 = 0;
+const PASSWORD: u8 = 2;
+const NO_METHOD: u8 = 0xff;
+
+const CONNECT: u8 = 1;
+const UDP_ASSOCIATE: u8 = 3;
+
+const SUCCEEDED: u8 = 0;
+const UNKNOWN_COMMAND: u8 = 7;
+const BAD_ADDRESS: u8 = 8;
+
+const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
+
+pub async fn serve(visit: &Visit, mut stream: TcpStream) -> io::Result<()> {
+    let handshake = async {
+        authenticate(visit, &mut stream).await?;
+        read_request(&mut stream).await
+    };
+    let request = Box::pin(timeout(HANDSHAKE_LIMIT, handshake)).await??;
+    match request {
+        // Success is claimed at once, so that the client's first bytes can open the stream.
+        (CONNECT, Some(to)) => {
+            reply(&mut stream, SUCCEEDED, NOWHERE).await?;
+            let client = Client::new(stream);
+            visit
+                .inbound
+                .carry_tcp(Door::Socks, client, visit.source, to, Vec::new())
+                .await;
+            Ok(())
+        }
+        (CONNECT, None) => reply(&mut stream, BAD_ADDRESS, NOWHERE).await,
+        // The address in the request is often one from before a NAT, or none.
+        (UDP_ASSOCIATE, _) => {
+            let socket = UdpSocket::bind((stream.local_addr()?.ip().to_canonical(), 0)).await?;
+            reply(&mut stream, SUCCEEDED, socket.local_addr()?).await?;
+            Box::pin(datagrams::serve(visit, stream, socket)).await
+        }
+        _ => reply(&mut stream, UNKNOWN_COMMAND, NOWHERE).await,
+    }
+}
+
+async fn authenticate(visit: &Visit, stream: &mut TcpStream) -> io::Result<()> {
+    stream.read_u8().await?;
+    let offered = read_counted(stream).await?;
+    let method = match visit.needs_password() {
+        false if offered.contains(&NO_PASSWORD) => NO_PASSWORD,
+        _ if offered.contains(&PASSWORD) => PASSWORD,
+        _ => NO_METHOD,
+    };
+    stream.write_all(&[VERSION, method]).await?;
+    let mut accepted = method == NO_PASSWORD;
+    if method == PASSWORD {
+        stream.read_u8().await?;
+        let credentials = [read_counted(stream).await?, read_counted(stream).await?].join(&b':');
+        accepted = !visit.needs_password() || visit.knows(&credentials);
+        stream.write_all(&[1, (!accepted).into()]).await?;
+    }
+    accepted
+        .then_some(())
+        .ok_or_else(|| io::Error::other("the client gave no valid password"))
+}
+
+/// Returns the command, and its address if that is valid.
+async fn read_request(stream: &mut TcpStream) -> io::Result<(u8, Option<Address>)> {
+    let mut request = vec![0; 5];
+    stream.read_exact(&mut request).await?;
+    if request[0] != VERSION {
+        return Err(io::Error::other("the request is not SOCKS5"));
+    }
+    if let Some(length) = address_length(&request[3..]) {
+        request.resize(3 + length, 0);
+        stream.read_exact(&mut request[5..]).await?;
+    }
+    Ok((
+        request[1],
+        split_address(&request[3..]).map(|(address, _)| address),
+    ))
+}
+
+async fn read_counted(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; stream.read_u8().await?.into()];
+    stream.read_exact(&mut bytes).await?;
+    Ok(bytes)
+}
+
+async fn reply(stream: &mut TcpStream, code: u8, address: SocketAddr) -> io::Result<()> {
+    let mut reply = vec![VERSION, code, 0];
+    Address::Ip(address).encode(&mut reply);
+    stream.write_all(&reply).await
+}
+
+/// With its type and port.
+fn address_length(input: &[u8]) -> Option<usize> {
+    match input {
+        [1, ..] => Some(1 + 4 + 2),
+        [3, length, ..] => Some(2 + usize::from(*length) + 2),
+        [4, ..] => Some(1 + 16 + 2),
+        _ => None,
+    }
+}
+
+/// The address at the front of `input`, and what follows it.
+pub fn split_address(input: &[u8]) -> Option<(Address, &[u8])> {
+    let (address, rest) = input.split_at_checked(address_length(input)?)?;
+    let (host, port) = address.split_last_chunk()?;
+    let port = u16::from_be_bytes(*port);
+    let ip = match host {
+        [1, ip @ ..] => IpAddr::from(<[u8; 4]>::try_from(ip).ok()?),
+        [4, ip @ ..] => IpAddr::from(<[u8; 16]>::try_from(ip).ok()?),
+        _ => return Some((destination(str::from_utf8(&host[2..]).ok()?, port)?, rest)),
+    };
+    Some((Address::Ip((ip.to_canonical(), port).into()), rest))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_come_back_whole_and_only_whole() {
+        for host in ["203.0.113.1", "2001:db8::1", "a.example", &"x".repeat(255)] {
+            let address = Address::new(host, 443).unwrap();
+            let mut bytes = Vec::new();
+            address.encode(&mut bytes);
+            assert!((0..bytes.len()).all(|cut| split_address(&bytes[..cut]).is_none()));
+            bytes.push(9);
+            assert_eq!(split_address(&bytes), Some((address, &[9][..])));
+        }
+        for bad in [
+            &b"\x03\x00\x00\x50"[..],
+            b"\x03\x02a\n\x00\x50",
+            b"\x03\x01\xff\x00\x50",
+            b"\x02abcdef",
+        ] {
+            assert_eq!(split_address(bad), None);
+        }
+    }
+}
