@@ -96,16 +96,15 @@ fn classify<const LINK: u32>(ctx: &TcContext, packet: &mut Packet) -> Action {
     if packet.part == Part::LaterFragment {
         return later_fragment(packet);
     }
-    let now = now();
     let known = match packet.key.protocol {
-        TCP => known_tcp::<LINK>(ctx, packet, now),
-        UDP => known_udp::<LINK>(ctx, packet, now),
+        TCP => known_tcp::<LINK>(ctx, packet),
+        UDP => known_udp::<LINK>(ctx, packet),
         ICMP | ICMPV6 => Some(icmp(ctx, packet)),
         _ => Some(Verdict::Direct),
     };
     let verdict = match known {
         Some(verdict) => verdict,
-        None => new_flow::<LINK>(ctx, packet, now),
+        None => new_flow::<LINK>(ctx, packet),
     };
     if packet.part == Part::FirstFragment {
         fragments::remember(packet, &hop::<LINK>(ctx), verdict);
@@ -115,7 +114,7 @@ fn classify<const LINK: u32>(ctx: &TcContext, packet: &mut Packet) -> Action {
 
 /// Only a SYN starts a flow, so connections opened from outside or before we started stay direct.
 #[inline(always)]
-fn known_tcp<const LINK: u32>(ctx: &TcContext, packet: &Packet, now: u32) -> Option<Verdict> {
+fn known_tcp<const LINK: u32>(ctx: &TcContext, packet: &Packet) -> Option<Verdict> {
     let Some(mut entry) = flows::find(&packet.key) else {
         return (!packet.opens_connection()).then_some(Verdict::Direct);
     };
@@ -127,7 +126,7 @@ fn known_tcp<const LINK: u32>(ctx: &TcContext, packet: &Packet, now: u32) -> Opt
         return None;
     }
     entry.flow.hop = hop::<LINK>(ctx);
-    flows::track_tcp(packet, &mut entry, Direction::FromClient, now);
+    flows::track_tcp(packet, &mut entry, Direction::FromClient, now());
     if entry.lasting || entry.flow.closed != 0 || flows::make_lasting(&packet.key, entry.flow) {
         return Some(Verdict::Proxy);
     }
@@ -144,8 +143,8 @@ fn known_tcp<const LINK: u32>(ctx: &TcContext, packet: &Packet, now: u32) -> Opt
 }
 
 #[inline(always)]
-fn known_udp<const LINK: u32>(ctx: &TcContext, packet: &Packet, now: u32) -> Option<Verdict> {
-    let entry = flows::refresh_udp(&packet.key, now)?;
+fn known_udp<const LINK: u32>(ctx: &TcContext, packet: &Packet) -> Option<Verdict> {
+    let entry = flows::refresh_udp(&packet.key, now())?;
     let mut verdict = Verdict::Direct;
     if entry.flow.proxied != 0 {
         verdict = Verdict::Proxy;
@@ -159,14 +158,14 @@ fn known_udp<const LINK: u32>(ctx: &TcContext, packet: &Packet, now: u32) -> Opt
 }
 
 #[inline(always)]
-fn new_flow<const LINK: u32>(ctx: &TcContext, packet: &Packet, now: u32) -> Verdict {
+fn new_flow<const LINK: u32>(ctx: &TcContext, packet: &Packet) -> Verdict {
     let key = &packet.key;
     if is_local(&key.remote) {
         return Verdict::Direct;
     }
     let mut flow = Flow {
         hop: hop::<LINK>(ctx),
-        seen: now,
+        seen: now(),
         initial_sequence: packet.sequence,
         ..Flow::default()
     };

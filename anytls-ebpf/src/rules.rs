@@ -33,8 +33,8 @@ fn walk(flow: &FlowKey, from: &Hop) -> Option<u32> {
     // SAFETY: map values outlive the program's run. The fields are this CPU's own, and the daemon
     // replaces the other values whole.
     let (fields, tag, named) = unsafe {
-        let tag = INTERFACE_TAGS.get(&from.ifindex).map_or(0, |tag| *tag);
-        (&mut *FIELDS.get_ptr_mut(0)?, tag, NAMED.get(&flow.remote))
+        let tag = INTERFACE_TAGS.get(from.ifindex).map_or(0, |tag| *tag);
+        (&mut *FIELDS.get_ptr_mut(0)?, tag, NAMED.get(flow.remote))
     };
     let mut link = nodes.get(0)?.start(named);
     fields.describe(flow, from, tag);

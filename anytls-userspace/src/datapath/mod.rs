@@ -38,7 +38,7 @@ use tracing::warn;
 pub use anytls_common::datapath::Counters;
 pub use devices::{Client, Device};
 pub use local::is_never_public;
-pub use probe::{Finding, probe};
+pub use probe::probe;
 pub use problem::Problem;
 pub use readiness::readable;
 pub use rules::{NamedAddresses, NodeArray, RuleMaps, RuleSwitch};

@@ -173,7 +173,7 @@ fn keep_busy(lan: &Host, done: &AtomicBool) {
         for flow in &mut flows {
             let _ = flow.write_all(b"more");
         }
-        std::thread::sleep(stretch(Duration::from_millis(10)));
+        std::thread::sleep(stretch(Duration::from_millis(30)));
     }
 }
 

@@ -117,7 +117,6 @@ fn a_new_prefix_is_proxied_outwards_and_local_inwards() {
     let Lab { lan, router, .. } = &home.lab;
     let other = home.plug_in("lan1", 1);
     let _gateway = home.start();
-    let prefixes = || router.sh("bpftool -j map dump pinned /sys/fs/bpf/anytls/anytls_local");
     let is_local = |host: &str| {
         let socket = other.bind_udp((host.parse::<std::net::IpAddr>().unwrap(), 0));
         let proxied = home.counter("proxied_packets");
@@ -128,8 +127,6 @@ fn a_new_prefix_is_proxied_outwards_and_local_inwards() {
         let (_, from) = socket.recv_from(&mut [0; 8]).unwrap();
         from.ip() == CLIENT.v6 && home.counter("proxied_packets") == proxied
     };
-    let count = || prefixes().matches("\"key\"").count();
-    let before = count();
 
     router.ip("address delete 2001:db8:1:1::1/64 dev lan1
                address add 2001:db8:1:9::1/64 dev lan1 nodad
@@ -138,7 +135,15 @@ fn a_new_prefix_is_proxied_outwards_and_local_inwards() {
               address add 2001:db8:1:9::2/64 dev eth0 nodad
               address add 2001:db8:1:81::2/128 dev lo
               route replace ::/0 via 2001:db8:1:9::1");
-    wait_until("the routed prefix", || count() > before);
+    wait_until(
+        "the routed /60, after the key's 32 bits for the family",
+        || {
+            let local = router.bpf_map("anytls_local");
+            local
+                .iter()
+                .any(|entry| entry["key"]["prefix_len"] == 32 + 60)
+        },
+    );
 
     assert_route(&other, [ORIGIN.v6], Route::Tunnel);
     assert!(is_local("2001:db8:1:9::2"), "the new subnet");

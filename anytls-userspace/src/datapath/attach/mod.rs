@@ -60,6 +60,7 @@ impl Method {
             Self::Tcx => tcx::attach(link, hook, program),
             Self::Clsact => clsact::attach(netlink, link, hook, program),
         }
+        .with_context(|| format!("cannot attach {} through {}", program.name, self.name()))
     }
 
     /// Takes our programs off a link, and returns how many there were.
