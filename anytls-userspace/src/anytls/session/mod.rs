@@ -30,7 +30,7 @@ use super::Error;
 use super::buffer::{self, BatchSize, MAX_BATCH};
 use super::peer::Peer;
 use super::transport::Transport;
-use super::wire::frame::{Command, Decoder};
+use super::wire::frame::{Command, Decoder, MAX_PAYLOAD};
 
 const MAX_GUESTS: usize = 256;
 /// Keeps stream ids and probe numbers far from wrapping.
@@ -220,6 +220,7 @@ impl<'a> Session<'a> {
     }
 
     fn open(&mut self, mut ticket: Ticket) {
+        self.dismiss_guests();
         let trusted =
             ticket.retries == 0 && self.health.heard_within(self.now, self.peer.trust_window());
         let probe = self.probe();
@@ -293,7 +294,12 @@ impl<'a> Session<'a> {
         }
         buffer::with_plain(|scratch| {
             let limit = self.send_size.get(&self.peer.counters.buffered_bytes);
-            let mut batch = self.outbox.start(scratch, limit);
+            let turn = if self.streams.len() > 1 {
+                MAX_PAYLOAD
+            } else {
+                limit
+            };
+            let mut batch = self.outbox.start(scratch, limit, turn);
             let mut quiet = 0;
             while quiet < self.streams.len() && batch.room() > 0 {
                 self.next_uploader = (self.next_uploader + 1) % self.streams.len();

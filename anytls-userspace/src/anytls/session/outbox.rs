@@ -55,8 +55,9 @@ impl Outbox {
         Ok(())
     }
 
-    /// Starts a packet in `buffer` with the waiting control frames, and room for `limit` more.
-    pub fn start<'a>(&mut self, buffer: &'a mut [u8], limit: usize) -> Batch<'a> {
+    /// Starts a packet in `buffer` with the waiting control frames, and room for `limit` more
+    /// bytes, of which a stream may add `turn` at a time.
+    pub fn start<'a>(&mut self, buffer: &'a mut [u8], limit: usize, turn: usize) -> Batch<'a> {
         let filled = self.control.len();
         buffer[..filled].copy_from_slice(&self.control);
         self.control.clear();
@@ -65,6 +66,7 @@ impl Outbox {
             buffer: &mut buffer[..filled + limit],
             filled,
             payload: 0,
+            turn,
         }
     }
 
@@ -96,6 +98,7 @@ pub struct Batch<'a> {
     buffer: &'a mut [u8],
     filled: usize,
     payload: usize,
+    turn: usize,
 }
 
 impl Batch<'_> {
@@ -108,11 +111,11 @@ impl Batch<'_> {
         self.payload
     }
 
-    /// The largest payload that one more frame could have.
+    /// How many stream bytes can be added at once.
     pub fn room(&self) -> usize {
-        (self.buffer.len() - self.filled)
-            .saturating_sub(HEADER)
-            .min(MAX_PAYLOAD)
+        let free = self.buffer.len() - self.filled;
+        free.saturating_sub(HEADER * (free / MAX_PAYLOAD + 1))
+            .min(self.turn)
     }
 
     /// Reads into the place of the next frame's payload, for [`Self::commit`] to keep.
@@ -130,14 +133,24 @@ impl Batch<'_> {
         Poll::Ready(Ok(&place[..length]))
     }
 
+    /// Makes frames of bytes that are in place. Moving those beyond the first frame to let headers
+    /// in is cheaper than a read for each, since every read makes the kernel send an ACK.
     pub fn commit(&mut self, id: u32, length: usize) {
-        let header = frame::header(Command::Psh, id, length);
-        self.buffer[self.filled..][..HEADER].copy_from_slice(&header);
-        self.filled += HEADER + length;
+        let frames = length.div_ceil(MAX_PAYLOAD);
+        let place = &mut self.buffer[self.filled..];
+        for index in (0..frames).rev() {
+            let size = (length - index * MAX_PAYLOAD).min(MAX_PAYLOAD);
+            let (from, start) = (HEADER + index * MAX_PAYLOAD, index * (HEADER + MAX_PAYLOAD));
+            if index > 0 {
+                place.copy_within(from..from + size, start + HEADER);
+            }
+            place[start..][..HEADER].copy_from_slice(&frame::header(Command::Psh, id, size));
+        }
+        self.filled += frames * HEADER + length;
         self.payload += length;
     }
 
-    /// Adds a frame with as much of `bytes` as fits; returns how much that was.
+    /// Adds as much of `bytes` as fits; returns how much that was.
     pub fn push(&mut self, id: u32, bytes: &[u8]) -> usize {
         let length = self.room().min(bytes.len());
         self.buffer[self.filled + HEADER..][..length].copy_from_slice(&bytes[..length]);

@@ -118,7 +118,7 @@ impl Stream {
         }
     }
 
-    /// Adds at most one frame to `batch`, which has room. Returns whether to ask again.
+    /// Adds one read to `batch`, which has room. Returns whether to ask again.
     pub fn upload(&mut self, cx: &mut Context<'_>, batch: &mut Batch<'_>, now: Instant) -> bool {
         if self.end.is_some() {
             return false;

@@ -14,6 +14,8 @@ use crate::anytls::wire::frame::Command;
 /// for less time so that their sockets stay few.
 const CROWD: usize = 32;
 const CROWDED_LINGER: Duration = Duration::from_millis(250);
+/// A guest's FIN waits this long for the opening of another stream, to share its write.
+const GUEST_SLACK: Duration = Duration::from_millis(100);
 /// How long empty buffers are kept for the next burst.
 pub const TRIM_AFTER: Duration = Duration::from_secs(1);
 
@@ -23,8 +25,9 @@ impl Session<'_> {
         let around = self.surroundings();
         let health = (!self.paused).then(|| self.health.deadline());
         let streams = self.streams.iter().map(|stream| stream.deadline(around));
+        let guests = self.guest_deadline().map(|at| at + GUEST_SLACK);
         let Some(deadline) = streams
-            .chain([health, self.guest_deadline(), self.trim_at])
+            .chain([health, guests, self.trim_at])
             .flatten()
             .min()
         else {
@@ -46,20 +49,7 @@ impl Session<'_> {
         if self.trim_at.take_if(|at| *at <= now).is_some() {
             self.trim();
         }
-        while self
-            .guest_deadline()
-            .is_some_and(|deadline| deadline <= now)
-            && let Some(mut guest) = self.guests.pop_front()
-        {
-            // While we are not reading, its silence proves nothing, so it must not look complete.
-            guest.end(if self.paused {
-                End::Failed(Error::NoReply)
-            } else {
-                End::Quiet
-            });
-            self.outbox.queue(Command::Fin, guest.id, &[]);
-            guest.conclude();
-        }
+        self.dismiss_guests();
 
         let around = self.surroundings();
         let health_due = !self.paused && self.health.deadline() <= now;
@@ -84,6 +74,24 @@ impl Session<'_> {
             stream.expire(now, around, uploading);
         }
         Ok(())
+    }
+
+    /// Ends the guests that have lingered long enough.
+    pub(super) fn dismiss_guests(&mut self) {
+        while self
+            .guest_deadline()
+            .is_some_and(|deadline| deadline <= self.now)
+            && let Some(mut guest) = self.guests.pop_front()
+        {
+            // While we are not reading, its silence proves nothing, so it must not look complete.
+            guest.end(if self.paused {
+                End::Failed(Error::NoReply)
+            } else {
+                End::Quiet
+            });
+            self.outbox.queue(Command::Fin, guest.id, &[]);
+            guest.conclude();
+        }
     }
 
     fn keep_alive(&mut self) {
