@@ -4,6 +4,7 @@ mod anytls;
 mod cli;
 mod config;
 mod control;
+mod cores;
 mod daemon;
 mod datapath;
 mod dns;

@@ -36,6 +36,14 @@ pub async fn connect(to: SocketAddr, options: &SocketOptions) -> io::Result<TcpS
     TcpSocket::from_std_stream(socket.into()).connect(to).await
 }
 
+/// Has the current runtime watch a socket. If that fails, the one that did so far goes on.
+pub fn register_here(stream: &mut TcpStream) {
+    let copy = stream.as_fd().try_clone_to_owned();
+    if let Ok(registered) = copy.and_then(|copy| TcpStream::from_std(copy.into())) {
+        *stream = registered;
+    }
+}
+
 /// The address that a new connection to `to` would come from. Sends nothing.
 pub fn source_for(to: SocketAddr, options: &SocketOptions) -> io::Result<IpAddr> {
     let socket = std::net::UdpSocket::from(outgoing(to, Type::DGRAM, options)?);

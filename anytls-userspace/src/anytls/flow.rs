@@ -32,6 +32,9 @@ pub trait Endpoint: AsyncRead + AsyncWrite + Send + Unpin + 'static {
         true
     }
 
+    /// Called from the thread that will poll it from now on.
+    fn follow_task(&mut self) {}
+
     /// Frees the buffers that are empty.
     fn trim(&mut self) {}
 

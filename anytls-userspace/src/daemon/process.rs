@@ -6,19 +6,23 @@ use std::num::NonZero;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 
-/// Routers have no more cores, and each thread costs memory.
-const MAX_WORKERS: usize = 4;
+use crate::cores;
+
 /// For name lookups, files and slow kernel calls.
 const MAX_BLOCKING_THREADS: usize = 16;
 
+/// The home thread's runtime; see [`cores`].
 pub fn runtime() -> io::Result<Runtime> {
-    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-    Builder::new_multi_thread()
-        .worker_threads(cores.min(MAX_WORKERS))
+    let runtime = Builder::new_current_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
-        .thread_name("anytls-worker")
+        .thread_name("anytls-aside")
         .enable_all()
-        .build()
+        .build()?;
+    cores::start(
+        runtime.handle().clone(),
+        std::thread::available_parallelism().map_or(1, NonZero::get),
+    );
+    Ok(runtime)
 }
 
 pub fn allow_all_descriptors() {

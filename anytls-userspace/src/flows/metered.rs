@@ -79,6 +79,10 @@ impl<E: Endpoint> Endpoint for Metered<E> {
         self.inner.is_drained()
     }
 
+    fn follow_task(&mut self) {
+        self.inner.follow_task();
+    }
+
     fn trim(&mut self) {
         self.inner.trim();
     }

@@ -34,6 +34,10 @@ impl Endpoint for Client {
         !socket::unacknowledged(&self.stream).is_ok_and(|bytes| bytes > 0)
     }
 
+    fn follow_task(&mut self) {
+        socket::register_here(&mut self.stream);
+    }
+
     fn ended_cleanly(&mut self) {
         self.clean = true;
     }

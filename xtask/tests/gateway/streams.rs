@@ -125,3 +125,33 @@ fn running_out_of_descriptors_sheds_load() {
     flows.into_iter().for_each(abort);
     wait_until("a flow to pass", || lab.lan.echo(ORIGIN.v4).is_ok());
 }
+
+#[test]
+fn bulk_transfers_spread_over_the_cores_and_their_flows_live_on() {
+    let (lab, _server, gateway) = tunnel();
+    let busy_threads = || {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", gateway.pid())).unwrap();
+        let bulk = threads.filter_map(|thread| {
+            let read = |name| std::fs::read_to_string(thread.as_ref().ok()?.path().join(name)).ok();
+            let written = read("io")?
+                .lines()
+                .find_map(|line| line.strip_prefix("wchar: ")?.parse::<u64>().ok());
+            (read("comm")? == "anytls-bulk\n").then_some(written? > 0)
+        });
+        bulk.filter(|busy| *busy).count()
+    };
+    let mut flows = open_flows(&lab, 2);
+    assert_eq!(busy_threads(), 0);
+    let cores = std::thread::available_parallelism().unwrap().get();
+    wait_until("two threads to have relayed", || {
+        for flow in &mut flows {
+            (0..20).for_each(|_| echo_on(flow, 60_000).unwrap());
+        }
+        busy_threads() == if cores > 1 { 2 } else { 0 }
+    });
+    // Long enough for the sessions to go back to the home thread.
+    std::thread::sleep(Duration::from_millis(2500));
+    for flow in &mut flows {
+        echo_on(flow, 60_000).unwrap();
+    }
+}

@@ -117,7 +117,7 @@ impl World {
                 let listed = state.idle.iter().filter(|idle| *idle == id).count();
                 match member.stage {
                     Stage::Idle { .. } => {
-                        assert_eq!((member.streams, listed, state.retired), (0, 1, false))
+                        assert_eq!((member.streams, listed, state.retired), (0, 1, false));
                     }
                     Stage::Active(_) => assert!(
                         (1..=MAX_STREAMS).contains(&member.streams)

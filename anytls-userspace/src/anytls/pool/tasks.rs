@@ -15,6 +15,7 @@ use crate::anytls::Error;
 use crate::anytls::peer::Peer;
 use crate::anytls::session::{Event, Handle, Owner, Session};
 use crate::anytls::transport::Connector;
+use crate::cores;
 
 pub struct Pool {
     pub peer: Arc<Peer>,
@@ -66,19 +67,17 @@ impl Pool {
         drop(shared);
 
         if start_keeper {
-            self.tasks.spawn(self.clone().keep_time());
+            cores::spawn(self.tasks.track_future(self.clone().keep_time()));
         }
         for _ in 0..dials {
             let id = NEXT_ID.fetch_add(1, Relaxed);
-            self.tasks.spawn(
-                Slot {
-                    pool: self.clone(),
-                    id,
-                    round,
-                    released: false,
-                }
-                .fill(),
-            );
+            let slot = Slot {
+                pool: self.clone(),
+                id,
+                round,
+                released: false,
+            };
+            cores::spawn(self.tasks.track_future(slot.fill()));
         }
     }
 

@@ -139,7 +139,7 @@ async fn a_server_that_refuses_us_sees_no_storm() {
     ] {
         let rig = Rig::new(|_| {});
         rig.server.set(mood);
-        for client in Vec::from_iter((0..200).map(|_| rig.open(port::ECHO))) {
+        for client in (0..200).map(|_| rig.open(port::ECHO)).collect::<Vec<_>>() {
             assert_eq!(client.failure().await, (error.clone(), true));
         }
         pass(60_000).await;

@@ -127,7 +127,13 @@ impl Handle {
 
     pub(super) fn take_orders(&self, cx: &Context<'_>) -> Option<Orders> {
         let (orders, waker) = &mut *self.mailbox.lock();
-        waker.get_or_insert_with(|| cx.waker().clone());
+        // A session that has moved to another thread is a new task.
+        if !waker
+            .as_ref()
+            .is_some_and(|waker| waker.will_wake(cx.waker()))
+        {
+            *waker = Some(cx.waker().clone());
+        }
         orders.take()
     }
 

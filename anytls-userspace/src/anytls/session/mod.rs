@@ -4,6 +4,7 @@
 mod handle;
 mod health;
 mod outbox;
+mod placement;
 mod receive;
 mod stream;
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub use handle::{Event, Handle, Outcome, Owner, Service, Ticket};
 pub use health::STALL_LIMIT;
 use health::{AUTHENTICATION_LIMIT, Health};
 use outbox::Outbox;
+use placement::Placement;
 use stream::{End, Stream};
 
 use super::Error;
@@ -59,7 +61,9 @@ pub struct Session<'a> {
     patience: Duration,
     now: Instant,
     timer: Pin<Box<Sleep>>,
+    /// The end of the current period of activity.
     trim_at: Option<Instant>,
+    placement: Placement,
     /// What the owner was last told, if it is waiting to hear that all is well.
     doubt: Option<Doubt>,
     proven: bool,
@@ -104,6 +108,7 @@ impl<'a> Session<'a> {
             now,
             timer: Box::pin(sleep_until(now + patience)),
             trim_at: None,
+            placement: Placement::default(),
             doubt: Some(Doubt::Asked),
             proven: false,
             paused: false,
@@ -116,6 +121,7 @@ impl<'a> Session<'a> {
         loop {
             // The session paces itself: a write that tokio refused would be copied for nothing.
             match unconstrained(poll_fn(|cx| self.poll(cx))).await {
+                Ok(ControlFlow::Continue(())) if self.placement.is_due() => self.relocate().await,
                 Ok(ControlFlow::Continue(())) => tokio::task::yield_now().await,
                 Ok(ControlFlow::Break(())) => return Ok(()),
                 Err(Error::Closed | Error::Broken(_)) if !self.proven && self.is_young() => {
@@ -140,7 +146,7 @@ impl<'a> Session<'a> {
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<ControlFlow<()>, Error>> {
         let mut work = 0;
-        while work < MAX_BATCH {
+        while work < MAX_BATCH && !self.placement.is_due() {
             self.now = Instant::now();
             self.take_orders(cx)?;
             let unblocked = self.tend_streams(cx);
@@ -160,7 +166,8 @@ impl<'a> Session<'a> {
             }
             if received + sent > 0 || unblocked {
                 self.trim_at.get_or_insert(self.now + timers::TRIM_AFTER);
-            } else if !swept && !self.run_timers(cx)? {
+                self.placement.record(received + sent);
+            } else if !swept && !self.placement.is_due() && !self.run_timers(cx)? {
                 return Poll::Pending;
             }
             work += TURN_COST + received + sent;
@@ -221,6 +228,11 @@ impl<'a> Session<'a> {
 
     fn open(&mut self, mut ticket: Ticket) {
         self.dismiss_guests();
+        if self.streams.is_empty() {
+            self.placement.start_afresh();
+        } else if self.placement.is_away() {
+            ticket.flow.endpoint.follow_task();
+        }
         let trusted =
             ticket.retries == 0 && self.health.heard_within(self.now, self.peer.trust_window());
         let probe = self.probe();

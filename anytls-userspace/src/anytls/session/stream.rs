@@ -336,6 +336,10 @@ impl Stream {
         }
     }
 
+    pub fn follow_task(&mut self) {
+        self.ticket.flow.endpoint.follow_task();
+    }
+
     pub fn trim(&mut self) {
         self.backlog.trim();
         self.ticket.flow.endpoint.trim();

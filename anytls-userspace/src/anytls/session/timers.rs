@@ -48,6 +48,8 @@ impl Session<'_> {
         let now = self.now;
         if self.trim_at.take_if(|at| *at <= now).is_some() {
             self.trim();
+            self.placement.end_period();
+            self.trim_at = self.placement.is_away().then_some(now + TRIM_AFTER);
         }
         self.dismiss_guests();
 

@@ -222,7 +222,7 @@ async fn serve(
                 }
             }
             (Command::HeartRequest, _) if mood != Mood::V1 => {
-                say(&out, Command::HeartResponse, id, &[]).await
+                say(&out, Command::HeartResponse, id, &[]).await;
             }
             (Command::Syn, _) => drop(targets.insert(id, (0, None))),
             (Command::Fin, _) => targets
@@ -249,7 +249,7 @@ async fn serve(
                 }
             }
             (Command::Psh, Some((port::ECHO | port::SLOW_DIAL | port::STUCK, _))) => {
-                say(&out, Command::Psh, id, &payload).await
+                say(&out, Command::Psh, id, &payload).await;
             }
             (Command::Psh, Some((port::LATE, _))) => drop(tasks.spawn(async move {
                 sleep(Duration::from_secs(12)).await;
@@ -257,7 +257,7 @@ async fn serve(
                 say(&out, Command::Fin, id, &[]).await;
             })),
             (Command::Psh, Some((port::TRICKLE, _))) => {
-                sleep(Duration::from_millis(payload.len() as u64 / 16)).await
+                sleep(Duration::from_millis(payload.len() as u64 / 16)).await;
             }
             _ => {}
         }

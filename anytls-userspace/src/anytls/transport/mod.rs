@@ -57,6 +57,9 @@ pub trait Transport: Send {
     /// Asks the kernel how the outgoing bytes are faring.
     fn delivery(&self) -> Delivery;
 
+    /// Called from the thread that will poll it from now on.
+    fn follow_task(&mut self) {}
+
     /// Frees the buffers that are empty.
     fn trim(&mut self);
 

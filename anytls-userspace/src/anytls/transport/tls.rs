@@ -251,6 +251,10 @@ impl Transport for TlsTransport {
         }
     }
 
+    fn follow_task(&mut self) {
+        socket::register_here(&mut self.wire.stream);
+    }
+
     fn trim(&mut self) {
         self.unfinished.trim();
         self.wire.unsent.trim();
