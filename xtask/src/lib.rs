@@ -4,6 +4,7 @@ pub mod bench;
 pub mod build;
 pub mod dashboard;
 pub mod demo;
+pub mod fuzz;
 pub mod lab;
 pub mod package;
 mod publish;

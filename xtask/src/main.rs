@@ -16,6 +16,8 @@ enum Task {
     Dashboard(xtask::dashboard::Args),
     /// Drive mixed traffic through faults and reloads, then look for leaks
     Soak(xtask::soak::Args),
+    /// Run the parsers that face the network under libFuzzer
+    Fuzz(xtask::fuzz::Args),
     /// Measure the gateway beside sing-box and mihomo
     Bench(xtask::bench::Args),
     /// Build a static binary and its packages for a router
@@ -33,6 +35,7 @@ fn main() -> Result<()> {
         Task::Test(args) => xtask::test::run(&args),
         Task::Dashboard(args) => xtask::dashboard::run(&args),
         Task::Soak(args) => xtask::soak::run(&args),
+        Task::Fuzz(args) => xtask::fuzz::run(&args),
         Task::Bench(args) => xtask::bench::run(&args),
         Task::Package(args) => xtask::package::run(&args),
         Task::Vm(args) => xtask::vm::run(&args),

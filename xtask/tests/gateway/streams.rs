@@ -133,10 +133,12 @@ fn bulk_transfers_spread_over_the_cores_and_their_flows_live_on() {
         let threads = std::fs::read_dir(format!("/proc/{}/task", gateway.pid())).unwrap();
         let bulk = threads.filter_map(|thread| {
             let read = |name| std::fs::read_to_string(thread.as_ref().ok()?.path().join(name)).ok();
-            let written = read("io")?
-                .lines()
-                .find_map(|line| line.strip_prefix("wchar: ")?.parse::<u64>().ok());
-            (read("comm")? == "anytls-bulk\n").then_some(written? > 0)
+            let sleeps = read("status")?.lines().find_map(|line| {
+                line.strip_prefix("voluntary_ctxt_switches:\t")?
+                    .parse::<u64>()
+                    .ok()
+            });
+            (read("comm")? == "anytls-bulk\n").then_some(sleeps? > 10)
         });
         bulk.filter(|busy| *busy).count()
     };
