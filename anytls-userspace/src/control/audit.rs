@@ -118,7 +118,7 @@ impl Gateway {
         })
     }
 
-    /// How many may be dials, or direct flows that happen to go to a node's own port.
+    /// How many may be dials, health checks, or direct flows that happen to go to a node's own port.
     fn other_connections_to(&self, remote: SocketAddr) -> usize {
         let dialers = self.outbounds.dialers().into_iter().filter(|dialer| {
             let node = dialer.node();
@@ -132,7 +132,7 @@ impl Gateway {
                 && flow.seat().is_none()
         });
         let dials = dialers.map(|dialer| dialer.report().dials_in_flight);
-        dials.sum::<usize>() + direct.count()
+        dials.sum::<usize>() + self.outbounds.checks_in_flight() + direct.count()
     }
 }
 

@@ -50,7 +50,7 @@ impl From<&Record> for FlowStatus {
             source: flow.source,
             address: flow.address,
             port: flow.port,
-            name: flow.name.as_deref().map(Into::into),
+            name: record.name().map(Into::into),
             rule: flow.rule.as_ref().map(|rule| match &*rule.payload {
                 "" => rule.kind.into(),
                 payload => format!("{},{payload}", rule.kind),

@@ -1,15 +1,19 @@
 //! Keeps the rates and the BPF maps in step with the daemon.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anytls_common::stats::{NodeEntry, SessionEntry};
+use anytls_common::stats::{NodeEntry, SessionEntry, Stats};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, MissedTickBehavior};
 use tracing::warn;
 
 use super::Gateway;
 use super::status::{NodeState, milliseconds};
 use crate::anytls::{NodeReport, SessionReport};
+use crate::datapath::Datapath;
+use crate::outbound::Outbounds;
 use crate::text::c_field;
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -25,27 +29,39 @@ pub async fn publish(gateway: Arc<Gateway>) {
             .counters
             .rates
             .sample(Instant::now(), stats.bytes_up, stats.bytes_down);
-        let Some(datapath) = &gateway.datapath else {
-            continue;
-        };
-        let known = gateway.outbounds.endpoints();
-        if known != endpoints {
-            if let Err(error) = datapath.set_node_endpoints(&known) {
-                warn!("cannot exempt the nodes' addresses from proxying: {error:#}");
-            }
-            endpoints = known;
-        }
-        let dialers = gateway.outbounds.dialers();
-        let sessions = dialers.iter().flat_map(|dialer| dialer.sessions());
-        let sessions: Vec<_> = sessions
-            .map(|session| (session.id, session_entry(&session)))
-            .collect();
-        let nodes: Vec<_> = dialers.iter().map(|it| node_entry(&it.report())).collect();
-        let published = datapath.publish(&stats, &sessions);
-        if let Err(error) = published.and(datapath.publish_nodes(&nodes)) {
-            warn!("cannot update the counters' maps: {error:#}");
+        if let Some(datapath) = gateway.datapath.clone() {
+            // Each session takes a system call, and a slow router may have thousands.
+            let outbounds = gateway.outbounds.clone();
+            let write = move || write_maps(&datapath, &outbounds, &stats, &endpoints);
+            endpoints = spawn_blocking(write).await.unwrap_or_default();
         }
     }
+}
+
+/// Returns the nodes' addresses, which are written only if they differ from `exempted`.
+fn write_maps(
+    datapath: &Datapath,
+    outbounds: &Outbounds,
+    stats: &Stats,
+    exempted: &[SocketAddr],
+) -> Vec<SocketAddr> {
+    let endpoints = outbounds.endpoints();
+    if endpoints != exempted
+        && let Err(error) = datapath.set_node_endpoints(&endpoints)
+    {
+        warn!("cannot exempt the nodes' addresses from proxying: {error:#}");
+    }
+    let dialers = outbounds.dialers();
+    let sessions = dialers.iter().flat_map(|dialer| dialer.sessions());
+    let sessions: Vec<_> = sessions
+        .map(|session| (session.id, session_entry(&session)))
+        .collect();
+    let nodes: Vec<_> = dialers.iter().map(|it| node_entry(&it.report())).collect();
+    let published = datapath.publish(stats, &sessions);
+    if let Err(error) = published.and(datapath.publish_nodes(&nodes)) {
+        warn!("cannot update the counters' maps: {error:#}");
+    }
+    endpoints
 }
 
 fn node_entry(node: &NodeReport) -> NodeEntry {

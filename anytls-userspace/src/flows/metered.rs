@@ -31,12 +31,13 @@ impl<E> Metered<E> {
         inner: E,
         record: Arc<Record>,
         counters: Arc<Counters>,
-        already_read: usize,
+        first: &[u8],
     ) -> Self {
-        record.bytes_up.add(already_read);
+        record.bytes_up.add(first.len());
+        record.overhear(first);
         let waiting = (record.bytes_down.get() == 0).then(|| Waiting {
             counters,
-            asked: (already_read > 0).then_some(record.opened),
+            asked: (!first.is_empty()).then_some(record.opened),
             through_node: false,
         });
         Self {
@@ -108,8 +109,13 @@ impl<E: AsyncRead + Unpin> AsyncRead for Metered<E> {
         let before = into.filled().len();
         ready!(Pin::new(&mut self.inner).poll_read(cx, into))?;
         self.record.bytes_up.add(into.filled().len() - before);
-        if let Some(waiting) = &mut self.waiting {
-            waiting.asked.get_or_insert_with(Instant::now);
+        if let Some(Waiting {
+            asked: asked @ None,
+            ..
+        }) = &mut self.waiting
+        {
+            *asked = Some(Instant::now());
+            self.record.overhear(&into.filled()[before..]);
         }
         Poll::Ready(Ok(()))
     }

@@ -4,7 +4,7 @@ mod metered;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -13,6 +13,7 @@ use tokio::time::Instant;
 pub use metered::Metered;
 
 use crate::config::{Network, Rule};
+use crate::sniff;
 use crate::stats::{Counters, Total};
 
 /// Bounded by the inbound's limits on open flows.
@@ -75,6 +76,8 @@ pub struct Record {
     pub bytes_down: Total,
     /// The node and the session that it was last put on.
     seat: Mutex<Option<(Arc<str>, u64)>>,
+    /// For a flow that was routed without a name.
+    overheard_name: OnceLock<Arc<str>>,
     close: Notify,
 }
 
@@ -103,6 +106,7 @@ impl Flows {
             bytes_up: Total::default(),
             bytes_down: Total::default(),
             seat: Mutex::new(None),
+            overheard_name: OnceLock::new(),
             close: Notify::new(),
         });
         table.open.insert(record.id, record.clone());
@@ -127,6 +131,22 @@ impl Flows {
 }
 
 impl Record {
+    pub fn name(&self) -> Option<&str> {
+        let name = self.description.name.as_ref();
+        name.or(self.overheard_name.get()).map(|name| &**name)
+    }
+
+    /// Looks for a name in the client's first bytes as they pass, only so that it can be shown.
+    fn overhear(&self, first: &[u8]) {
+        let flow = &self.description;
+        if flow.name.is_none()
+            && flow.network == Network::Tcp
+            && let Ok(name) = sniff::stream(first)
+        {
+            self.overheard_name.get_or_init(|| name);
+        }
+    }
+
     pub fn seat(&self) -> Option<(Arc<str>, u64)> {
         self.seat.lock().clone()
     }
@@ -142,10 +162,10 @@ impl Listed {
         &self.record.description
     }
 
-    /// Wraps the flow's local end, from which `already_read` bytes were taken before.
-    pub fn meter<E>(&self, endpoint: E, already_read: usize) -> Metered<E> {
+    /// Wraps the flow's local end, from which `first` has been read.
+    pub fn meter<E>(&self, endpoint: E, first: &[u8]) -> Metered<E> {
         let counters = self.flows.counters.clone();
-        Metered::new(endpoint, self.record.clone(), counters, already_read)
+        Metered::new(endpoint, self.record.clone(), counters, first)
     }
 
     /// Completes when someone asks for the flow to be closed.

@@ -44,7 +44,7 @@ async fn relay(counters: &Arc<Counters>, endpoint: impl Endpoint, destination: D
     });
     let flow = Flow {
         destination,
-        ..Flow::tcp(listed.meter(endpoint, 0), Address::Ip(PEER))
+        ..Flow::tcp(listed.meter(endpoint, &[]), Address::Ip(PEER))
     };
     tokio::spawn(async move { dialer.relay(flow, Patience::Full).await.is_ok() });
     // The opening goes out alone, since the mirror keeps it.

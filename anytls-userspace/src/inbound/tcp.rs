@@ -83,7 +83,7 @@ impl Inbound {
             request.name = Box::pin(sniffing::name(&mut client, request.port, &mut first)).await;
         }
         let listed = self.list(&request, self.decide(&request));
-        let client = listed.meter(client, first.len());
+        let client = listed.meter(client, &first);
         let flow = Flow {
             first,
             ..Flow::tcp(client, destination.clone())

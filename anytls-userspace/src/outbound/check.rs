@@ -32,6 +32,7 @@ impl Outbounds {
         end: &Exit,
         trial: &Trial,
     ) -> Result<Duration, String> {
+        let _counted = self.checks.hold(1);
         let outcome = match (end, &trial.page) {
             (Exit::Node(node), _) => self.check_node(node, trial).await,
             (Exit::BuiltIn(Target::Direct), Some(page)) => {

@@ -46,7 +46,7 @@ use table::{Sources, Table};
 
 use crate::anytls::{Dialer, Resolver, TlsConnector};
 use crate::config::{Config, Target};
-use crate::stats::Counters;
+use crate::stats::{Counters, Gauge};
 
 pub struct Outbounds {
     built_in: BuiltIn,
@@ -59,6 +59,7 @@ pub struct Outbounds {
     context: Context,
     shortcuts: Sender<HashMap<Arc<str>, Target>>,
     tests: Arc<Semaphore>,
+    checks: Gauge,
 }
 
 /// What keeps related flows on one member of a `load-balance` group, besides their destination.
@@ -85,6 +86,7 @@ impl Outbounds {
             context: Context::default(),
             shortcuts: Sender::default(),
             tests: Arc::new(Semaphore::new(steer::TESTS_AT_ONCE)),
+            checks: Gauge::default(),
         }
     }
 
@@ -174,6 +176,11 @@ impl Outbounds {
         let table = self.table();
         let current = table.nodes().filter_map(|node| node.dialer());
         current.chain(self.dialers.draining()).collect()
+    }
+
+    /// How many health checks are under way. Each has a connection that is in no pool.
+    pub fn checks_in_flight(&self) -> usize {
+        self.checks.get()
     }
 
     /// The nodes' own addresses, as far as they are known.

@@ -13,7 +13,9 @@ use serde_json::{Value, json};
 use crate::lab::{Host, Process, patience, wait_for};
 
 /// Chromium reads orders on descriptor 3 and answers on 4. It has no sandbox to offer root.
+/// No name resolves, so that neither it nor the page looks for anything but the gateway.
 const LAUNCH: &str = "exec chromium --headless --no-sandbox --disable-gpu --lang=en-US \
+    --host-resolver-rules='MAP * ~NOTFOUND, EXCLUDE 192.0.2.1' --disable-background-networking \
     --window-size=1400,900 --remote-debugging-pipe --user-data-dir=\"$1\" 3<&0 4>&0";
 
 pub struct Browser {

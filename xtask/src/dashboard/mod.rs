@@ -76,7 +76,7 @@ proxy-providers:
 proxy-groups:
   - {{name: manual, type: select, proxies: [tokyo, osaka, auto]}}
   - {{name: auto, type: fallback, proxies: [tokyo], use: [sub], url: 'http://{}:{}/'}}
-rules: ['IP-CIDR,{0}/32,DIRECT', 'IP-CIDR,{1}/32,auto', 'MATCH,manual']",
+rules: ['IP-CIDR,{1}/32,auto', 'MATCH,manual']",
         ROUTER.v4,
         ORIGIN.v4,
         Service::Http.port()
@@ -150,6 +150,10 @@ fn drive(lab: &Lab, shots: &Path) -> Result<()> {
         browser.wait_text(pattern);
         browser.screenshot(&shot(name))?;
     }
+    // It looks for its own updates on the internet, which the lab does not have.
+    browser
+        .exceptions
+        .retain(|it| !it.contains("Failed to fetch"));
     ensure!(
         browser.exceptions.is_empty(),
         "the page threw {:#?}",

@@ -1,6 +1,6 @@
 //! `status`, its audit, `flows` and `devices`, as a person at a terminal meets them.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 
@@ -185,6 +185,33 @@ fn flows_are_listed_filtered_and_closed() {
     assert_reset(&mut kept);
     gateway.wait_stat("open_flows", 0);
     gateway.wait_stat("active_streams", 0);
+}
+
+#[test]
+fn a_flow_shows_its_name_even_if_no_rule_wanted_one() {
+    let (lab, _server, gateway) = tunnel();
+    let mut flow = lab.lan.connect((ORIGIN.v4, Service::Echo.port())).unwrap();
+    gateway.wait_stat("active_streams", 1);
+    flow.write_all(b"GET / HTTP/1.1\r\nHost: www.example.org\r\n\r\n")
+        .unwrap();
+    wait_until("the name", || {
+        json_of(&gateway, &["flows", "--name", "Example"])[0]["name"] == "www.example.org"
+    });
+}
+
+#[test]
+fn a_slow_health_check_is_no_leak() {
+    let lab = Lab::new();
+    let node = lab.server().node().set("server", far(200).v4.to_string());
+    let listener = lab.internet.listen(node.endpoint());
+    let gateway = lab.gateway(&config(&[node], CONTROLLER));
+    let mut request = lab.router.connect(([127, 0, 0, 1], 9090)).unwrap();
+    request
+        .write_all(b"GET /proxies/node/delay?timeout=30000 HTTP/1.1\r\n\r\n")
+        .unwrap();
+    let _unanswered = accept(&listener);
+    let audit = &json_of(&gateway, &["status"])["audit"];
+    assert_eq!(audit["mismatches"], json!([]));
 }
 
 #[test]

@@ -109,7 +109,9 @@ impl Screen<'_> {
     fn lan(&self) -> Vec<String> {
         let describe = |lan: &Interface| match (&lan.problem, lan.attached) {
             (Some(problem), _) => format!("{}: {problem}", lan.name),
-            (None, Some(method)) => format!("{} ({method:?})", lan.name),
+            (None, Some(method)) => {
+                format!("{} ({})", lan.name, format!("{method:?}").to_lowercase())
+            }
             (None, None) => format!("{} (not attached)", lan.name),
         };
         let interfaces = &self.status.interfaces;

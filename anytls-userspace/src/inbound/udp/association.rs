@@ -119,7 +119,7 @@ impl Association {
             };
             let endpoint = self.stream_end(replies.clone(), counters);
             let flow = Flow {
-                endpoint: Box::new(listed.meter(endpoint, 0)),
+                endpoint: Box::new(listed.meter(endpoint, &[])),
                 destination: Destination::Udp(first),
                 sharing,
                 first: Vec::new(),

@@ -98,7 +98,7 @@ fn connection(gateway: &Gateway, record: &Record) -> Value {
             "sourcePort": flow.source.port().to_string(),
             "destinationIP": flow.address.map(|it| it.to_string()).unwrap_or_default(),
             "destinationPort": flow.port.to_string(),
-            "host": flow.name.as_deref().unwrap_or_default(),
+            "host": record.name().unwrap_or_default(),
             "dnsMode": "normal",
             "sniffHost": "",
             "process": "",

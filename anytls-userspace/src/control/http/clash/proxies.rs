@@ -72,9 +72,11 @@ struct Provider<'a> {
     subscription_info: Option<serde_json::Value>,
 }
 
+/// Providers' nodes are listed only under their providers.
 pub fn all(gateway: &Gateway) -> Reply {
     let overview = overview(gateway);
-    let proxies: BTreeMap<_, _> = proxies(&overview).map(|it| (it.name, it)).collect();
+    let proxies = proxies(&overview).filter(|it| it.provider.is_empty());
+    let proxies: BTreeMap<_, _> = proxies.map(|it| (it.name, it)).collect();
     reply::json(&BTreeMap::from([("proxies", proxies)]))
 }
 
