@@ -7,6 +7,16 @@ proxies:
   - anytls://change-me@tokyo.example.com#tokyo
   - anytls://change-me@seattle.example.com#seattle
 
+proxy-groups:
+  - {name: abroad, type: fallback, proxies: [tokyo, seattle]}
+
+# The kernel applies domain rules by the answers that it sees. See docs/dns.md.
+dns:
+  enable: true
+  nameserver: ['https://1.1.1.1/dns-query']   # proxied names, asked through their proxy
+  direct-nameserver: [223.5.5.5]
+  default-nameserver: [223.5.5.5]
+
 # Where OpenWrt's v2ray-geosite and v2ray-geoip packages put them.
 geodata:
   geosite: /usr/share/v2ray/geosite.dat
@@ -41,7 +51,7 @@ rules:
   - AND,((NETWORK,udp),(DST-PORT,443),(GEOSITE,geolocation-!cn)),REJECT
 
   - GEOSITE,apple@cn,DIRECT
-  - GEOSITE,geolocation-!cn,tokyo
+  - GEOSITE,geolocation-!cn,abroad
   - GEOSITE,cn,DIRECT
   - GEOIP,CN,DIRECT
-  - MATCH,tokyo
+  - MATCH,abroad

@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::mpsc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -17,8 +16,6 @@ use crate::daemon::Setup;
 use crate::datapath;
 use crate::route::{Decider, Explanation, Question, Routing};
 use crate::text::Printable;
-
-const RESOLVE_LIMIT: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Options {
@@ -51,7 +48,7 @@ pub struct Options {
 pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<ExitCode> {
     let (host, port) = &options.destination;
     let literal = host.parse().ok();
-    let mut question = Question {
+    let question = Question {
         name: literal.is_none().then(|| host.clone()),
         address: literal.or(options.address),
         port: *port,
@@ -74,27 +71,28 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
         }
         None => None,
     };
-    let routing = offline.map(|Setup { config, router, .. }| {
-        let first = config.lan.and_then(|lan| lan.interfaces.into_iter().next());
-        question.interface = question.interface.take().or(first);
-        Routing::new(router)
-    });
-    let ask = |question: &Question| match &routing {
-        Some(routing) => Ok(routing.explain(question, |to| datapath::is_never_public(to.ip()))),
-        None => control::ask(socket, &Request::Explain(question.clone())),
+    let explanation = match offline {
+        Some(setup) => by_config(setup, question),
+        None => control::ask(socket, &Request::Explain(question))?,
     };
-
-    let mut explanation = ask(&question)?;
-    if explanation.needs_address {
-        question.address = resolve(host.clone(), options.from);
-        explanation = ask(&question)?;
-    }
     if options.json {
         print_json(out, &explanation)?;
     } else {
         print(out, &explanation)?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn by_config(Setup { config, router, .. }: Setup, mut question: Question) -> Explanation {
+    let first = config.lan.and_then(|lan| lan.interfaces.into_iter().next());
+    question.interface = question.interface.or(first);
+    let routing = Routing::new(router);
+    let is_local = |to: SocketAddr| datapath::is_never_public(to.ip());
+    if routing.explain(&question, is_local).needs_address {
+        let addresses = question.name.clone().and_then(resolve);
+        question.choose_address(addresses.unwrap_or_default());
+    }
+    routing.explain(&question, is_local)
 }
 
 fn print(out: &mut impl Write, found: &Explanation) -> Result<()> {
@@ -134,13 +132,12 @@ fn print(out: &mut impl Write, found: &Explanation) -> Result<()> {
     Ok(())
 }
 
-/// Prefers the client's family, or else IPv4. The system's resolver has no timeout of its own.
-fn resolve(name: String, from: Option<IpAddr>) -> Option<IpAddr> {
+/// The system's resolver has no timeout of its own.
+fn resolve(name: String) -> Option<Vec<IpAddr>> {
     let (answer, answered) = mpsc::channel();
     std::thread::spawn(move || answer.send((name, 0).to_socket_addrs()));
-    let found = answered.recv_timeout(RESOLVE_LIMIT).ok()?.ok()?;
-    let wants_v4 = from.is_none_or(|from| from.is_ipv4());
-    (found.map(|found| found.ip())).min_by_key(|address| address.is_ipv4() != wants_v4)
+    let found = answered.recv_timeout(Question::RESOLVE_LIMIT).ok()?.ok()?;
+    Some(found.map(|found| found.ip()).collect())
 }
 
 /// Also takes a pasted URL.

@@ -1,10 +1,31 @@
 //! `explain`, with what only the running daemon knows.
 
+use std::sync::Arc;
+
+use tokio::time::timeout;
+
 use super::Gateway;
 use crate::route::{Explanation, Question};
 
 impl Gateway {
-    pub(super) fn explain(&self, mut question: Question) -> Explanation {
+    pub(super) async fn explain(
+        self: &Arc<Self>,
+        mut question: Question,
+    ) -> Result<Explanation, String> {
+        let first = question.clone();
+        let explanation = self.aside(|it| it.explain_as_asked(first)).await?;
+        let Some(name) = question.name.as_ref().filter(|_| explanation.needs_address) else {
+            return Ok(explanation);
+        };
+        let Ok(Ok(addresses)) = timeout(Question::RESOLVE_LIMIT, self.dns.addresses(name)).await
+        else {
+            return Ok(explanation);
+        };
+        question.choose_address(addresses);
+        self.aside(|it| it.explain_as_asked(question)).await
+    }
+
+    fn explain_as_asked(&self, mut question: Question) -> Explanation {
         let datapath = self.datapath.as_deref();
         if let Some(datapath) = datapath {
             let device = question.from.and_then(|from| datapath.client(from));
@@ -15,6 +36,13 @@ impl Gateway {
                 .or_else(first);
         }
         let is_local = |to| datapath.is_some_and(|datapath| datapath.is_always_direct(to));
-        self.routing.explain(&question, is_local)
+        let mut explanation = self.routing.explain(&question, is_local);
+
+        let groups = self.outbounds.overview().groups;
+        let member = |name: &str| groups.iter().find(|it| it.name == name)?.now.clone();
+        while let Some(member) = member(&explanation.exit) {
+            explanation.exit = member;
+        }
+        explanation
     }
 }

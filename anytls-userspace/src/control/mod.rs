@@ -91,7 +91,6 @@ impl Gateway {
             Request::Devices => self.aside(|it| encode(it.devices())).await?,
             Request::Flows => self.aside(|it| encode(it.list_flows())).await?,
             Request::CloseFlows(ids) => encode(self.close_flows(&ids)),
-            Request::Explain(question) => self.aside(|it| encode(it.explain(question))).await?,
             Request::Nodes => self.aside(|it| encode(it.outbounds.overview())).await?,
             Request::Select { group, member } => {
                 let selected = self.outbounds.select(&group, member.as_deref()).await;
@@ -108,6 +107,7 @@ impl Gateway {
                 Ok(()) | Err(Refusal::Failed(_)) => encode(()),
                 Err(refusal) => Err(refusal.to_string()),
             },
+            Request::Explain(question) => encode(self.explain(question).await?),
             Request::Reload => encode(self.reload().await?),
         }
     }

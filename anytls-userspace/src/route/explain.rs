@@ -1,6 +1,7 @@
 //! What would become of a flow, and why.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use anytls_common::rules::Verdict;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,17 @@ pub struct Question {
     pub from: Option<IpAddr>,
     pub mac: Option<[u8; 6]>,
     pub interface: Option<String>,
+}
+
+impl Question {
+    pub const RESOLVE_LIMIT: Duration = Duration::from_secs(3);
+
+    /// Takes one of the name's addresses: in the client's family, or else IPv4.
+    pub fn choose_address(&mut self, addresses: Vec<IpAddr>) {
+        let wants_v4 = self.from.is_none_or(|from| from.is_ipv4());
+        let addresses = addresses.into_iter();
+        self.address = addresses.min_by_key(|address| address.is_ipv4() != wants_v4);
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -35,7 +35,7 @@ impl Learned {
         self.addresses.get(&address)
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (IpAddr, &Names)> {
+    pub fn iter(&self) -> impl Iterator<Item = (IpAddr, &Names)> {
         (self.addresses.iter()).map(|(address, names)| (*address, names))
     }
 

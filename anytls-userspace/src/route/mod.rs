@@ -18,5 +18,5 @@ mod tests;
 pub use explain::{Decider, Explanation, Question};
 pub use flow::{Client, Flow};
 pub use loader::List;
-pub use router::{Decision, Router};
+pub use router::Router;
 pub use routing::Routing;

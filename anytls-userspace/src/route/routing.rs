@@ -112,11 +112,6 @@ impl Routing {
         names.learned.get(address.to_canonical())?.latest().cloned()
     }
 
-    /// How many addresses have a name.
-    pub fn named_addresses(&self) -> usize {
-        self.names.lock().learned.iter().len()
-    }
-
     /// Forgets the names whose time is up.
     pub fn expire(&self) {
         let mut names = self.names.lock();

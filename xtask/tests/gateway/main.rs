@@ -19,6 +19,7 @@ mod recovery;
 mod reload;
 mod rule_lists;
 mod rules;
+mod rules_by_name;
 mod streams;
 mod support;
 mod tables;

@@ -26,7 +26,7 @@ fn to_both(origin: Dual, target: &str) -> Vec<String> {
 
 /// TCP and UDP, on both families.
 #[track_caller]
-fn assert_route(client: &Host, origin: Dual, expected: Route) {
+pub fn assert_route(client: &Host, origin: Dual, expected: Route) {
     for address in origin {
         assert_eq!(client.route(address).unwrap(), expected, "TCP to {address}");
         let udp = client.udp_route(address).unwrap();
@@ -34,12 +34,12 @@ fn assert_route(client: &Host, origin: Dual, expected: Route) {
     }
 }
 
-fn explain(gateway: &Gateway, arguments: &[&str]) -> Value {
+pub fn explain(gateway: &Gateway, arguments: &[&str]) -> Value {
     let printed = gateway.cli(&[&["explain", "--json"], arguments].concat());
     serde_json::from_str(&printed.unwrap()).unwrap()
 }
 
-fn counted(gateway: &Gateway, counter: &str) -> u64 {
+pub fn counted(gateway: &Gateway, counter: &str) -> u64 {
     gateway.status()["datapath"][counter].as_u64().unwrap()
 }
 
@@ -219,6 +219,8 @@ fn the_example_runs_on_the_real_data_and_explains_itself() {
     let lab = Lab::new();
     let example = std::fs::read_to_string(shell::root().join("configs/split-routing.yaml"));
     let example = (example.unwrap().replace("br-lan", LAN_INTERFACE))
+        .replace("1.1.1.1", &RESOLVER.v4.to_string())
+        .replace("223.5.5.5", &RESOLVER.v4.to_string())
         .replace(
             "/usr/share/v2ray/geosite.dat",
             tools::geosite().to_str().unwrap(),
@@ -233,9 +235,9 @@ fn the_example_runs_on_the_real_data_and_explains_itself() {
     let cases: [(&[&str], _, _); 7] = [
         (&["doubleclick.net"], json!("GEOSITE,category-ads-all,REJECT"), "REJECT"),
         (&["www.baidu.com", "--address", "198.18.0.1"], json!("GEOSITE,cn,DIRECT"), "DIRECT"),
-        (&["https://WWW.google.com/x", "--address", "1.0.1.1"], json!("GEOSITE,geolocation-!cn,tokyo"), "tokyo"),
+        (&["https://WWW.google.com/x", "--address", "1.0.1.1"], json!("GEOSITE,geolocation-!cn,abroad"), "tokyo"),
         (&["[2400:3200::1]:22", "--udp"], json!("GEOIP,CN,DIRECT"), "DIRECT"),
-        (&["198.18.0.1:22"], json!("MATCH,tokyo"), "tokyo"),
+        (&["198.18.0.1:22"], json!("MATCH,abroad"), "tokyo"),
         (&["198.18.0.1", "--interface", "br-guest"], json!("IN-NAME,br-guest,DIRECT"), "DIRECT"),
         (&["192.168.7.1"], Value::Null, "DIRECT"),
     ];

@@ -31,7 +31,8 @@ fn a_flood_of_long_names_levels_off() {
     let name = "x".repeat(250);
     let host = |n: u32| IpAddr::from((0xc612_0000 + n).to_be_bytes());
     (0..20_000).for_each(|n| routing.learn(&name, &[host(n)], TTL));
-    assert!((5000..MAX_NAMED_ADDRESSES / 2).contains(&routing.named_addresses()));
+    let kept = routing.names.lock().learned.iter().count();
+    assert!((5000..MAX_NAMED_ADDRESSES / 2).contains(&kept));
     assert!(routing.name_of(host(0)).is_none() && routing.name_of(host(19_999)).is_some());
 }
 
