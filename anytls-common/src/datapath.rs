@@ -32,6 +32,13 @@ pub const HELD_FRAGMENT_ROUNDS: u8 = 100;
 /// Set in the mark of a UDP reply, whose low 16 bits are then the source port that it must bear.
 pub const SOURCE_PORT_MARK: u32 = 1 << 16;
 
+/// The values of `anytls_local`.
+pub mod locality {
+    pub const DIRECT: u32 = 1;
+    /// An address of the host on which the daemon, while it runs, takes the DNS queries.
+    pub const DIRECT_BUT_FOR_DNS: u32 = 2;
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Settings {

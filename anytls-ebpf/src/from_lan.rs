@@ -3,7 +3,7 @@
 use anytls_common::address::{Address, Endpoint, TrieAddress};
 use anytls_common::datapath::{
     HELD_FRAGMENT_TAG, HELD_FRAGMENT_TYPE, INNER_MAC, MAX_LOCAL_PREFIXES, MAX_NODE_ENDPOINTS,
-    Settings,
+    Settings, locality,
 };
 use anytls_common::flow::{Flow, FlowKey, Hop, TCP, UDP};
 use anytls_common::rules::Verdict;
@@ -21,6 +21,7 @@ use crate::state::{self, count, now};
 use crate::{devices, flows, fragments, reject, rules};
 
 const PACKET_HOST: u32 = 0;
+const DNS_PORT: u16 = 53;
 
 /// Destinations that are always direct.
 #[btf_map(name = "anytls_local")]
@@ -160,7 +161,11 @@ fn known_udp<const LINK: u32>(ctx: &TcContext, packet: &Packet) -> Option<Verdic
 #[inline(always)]
 fn new_flow<const LINK: u32>(ctx: &TcContext, packet: &Packet) -> Verdict {
     let key = &packet.key;
-    if is_local(&key.remote) {
+    if let Some(locality) = locality_of(&key.remote)
+        && !(locality == locality::DIRECT_BUT_FOR_DNS
+            && key.remote_port == DNS_PORT
+            && state::daemon_is_alive())
+    {
         return Verdict::Direct;
     }
     let mut flow = Flow {
@@ -231,8 +236,13 @@ fn unless_local(packet: &Packet, action: Action) -> Action {
 
 #[inline(always)]
 fn is_local(address: &Address) -> bool {
+    locality_of(address).is_some()
+}
+
+#[inline(always)]
+fn locality_of(address: &Address) -> Option<u32> {
     let key = Key::new(TrieAddress::BITS, TrieAddress::new(*address));
-    LOCAL.get(&key).is_some()
+    LOCAL.get(&key).copied()
 }
 
 #[inline(always)]

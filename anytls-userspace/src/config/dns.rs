@@ -9,6 +9,7 @@ use super::{Condition, Error, NamePattern, NameServer, RuleProvider, Target, War
 
 const MAX_SERVERS: usize = 16;
 const MAX_POLICIES: usize = 4096;
+const REAL_ADDRESSES: &str = "clients get real addresses";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Dns {
@@ -23,6 +24,8 @@ pub struct Dns {
 #[derive(Clone, Debug, PartialEq)]
 pub struct DnsService {
     pub listen: Option<SocketAddr>,
+    /// Whether the LAN's queries to the host's own port 53 are ours too.
+    pub intercept_router: bool,
     pub ipv6: bool,
     /// Never empty.
     pub for_proxied: Vec<NameServer>,
@@ -88,15 +91,17 @@ impl DnsReader<'_> {
         let direct = self.servers(table.get("direct-nameserver"))?;
         let fallback = self.servers(table.get("fallback"))?;
         if !fallback.is_empty() {
-            let instead =
-                "`dns.fallback` is asked for the names that the rules proxy, and no others";
-            self.warnings.push(instead);
+            let instead = "its servers get the names that the rules proxy";
+            self.warnings.lacking("dns.fallback", instead);
         }
         let or_general = |own: Vec<_>| if own.is_empty() { general.clone() } else { own };
         let policies = table.read("nameserver-policy", |value| self.policies(value))?;
         let cache_size = table.read("cache-max-size", |value| value.number(0..=1_000_000))?;
         let service = DnsService {
             listen: table.read("listen", listen)?.flatten(),
+            intercept_router: table
+                .read("intercept-router", Value::boolean)?
+                .unwrap_or(false),
             ipv6: table.read("ipv6", Value::boolean)?.unwrap_or(true),
             for_proxied: or_general(fallback),
             for_direct: or_general(direct),
@@ -187,25 +192,22 @@ impl DnsReader<'_> {
     /// Keys that only mihomo has must not stop a file from loading.
     fn leftovers(&mut self, table: &mut Table<'_>) -> Result<(), Error> {
         if table.read("enhanced-mode", Value::word)? == Some("fake-ip") {
-            self.warnings.push(
-                "there is no fake-ip mode: clients get real addresses, \
-                 and domain rules follow those and the sniffed names",
-            );
+            self.warnings
+                .lacking("dns.enhanced-mode: fake-ip", REAL_ADDRESSES);
         }
         // Queries always follow the rules, and policies always come first.
         table.get("respect-rules");
         table.get("direct-nameserver-follow-policy");
         for key in table.unknown() {
             let instead = match key.name() {
-                name if name.starts_with("fake-ip-") => continue,
-                "fallback-filter" => "the rules choose the server, so these `dns` keys are ignored",
-                "use-hosts" | "use-system-hosts" => {
-                    "hosts files are left to dnsmasq, so these `dns` keys are ignored"
-                }
+                name if name.starts_with("fake-ip-") => REAL_ADDRESSES,
+                "fallback-filter" => "the rules choose the DNS server",
+                "use-hosts" | "use-system-hosts" => "hosts files are left to dnsmasq",
                 _ if key.suggestion.is_some() => return Err(key.error()),
-                _ => "these `dns` keys are ignored",
+                _ => "ignored",
             };
-            self.warnings.about(key.name(), instead);
+            self.warnings
+                .lacking(&format!("dns.{}", key.name()), instead);
         }
         Ok(())
     }
@@ -318,11 +320,7 @@ mod tests {
             servers,
             "[Remote(udp://203.0.113.1:53), Remote(udp://203.0.113.2:53)]"
         );
-        for expected in [
-            "real addresses",
-            "`dns.fallback` is asked",
-            "fallback-filter",
-        ] {
+        for expected in ["real addresses", "that the rules proxy", "fallback-filter"] {
             assert!(warnings.concat().contains(expected), "{warnings:?}");
         }
     }

@@ -1,11 +1,11 @@
 //! The destinations that are direct whatever the rules say.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
 use anytls_common::address::{Endpoint, TrieAddress};
-use anytls_common::datapath::{MAX_LOCAL_PREFIXES, MAX_NODE_ENDPOINTS};
+use anytls_common::datapath::{MAX_LOCAL_PREFIXES, MAX_NODE_ENDPOINTS, locality};
 use aya::maps::lpm_trie::Key;
 use aya::maps::{LpmTrie, MapData};
 use ipnet::IpNet;
@@ -39,7 +39,7 @@ fn trie_key(prefix: IpNet) -> Key<TrieAddress> {
 
 pub struct LocalPrefixes {
     map: LpmTrie<MapData, TrieAddress, u32>,
-    stored: HashSet<IpNet>,
+    stored: HashMap<IpNet, u32>,
     overflowed: bool,
 }
 
@@ -48,16 +48,17 @@ impl LocalPrefixes {
         let map = object.take_map("anytls_local")?;
         Ok(Self {
             map,
-            stored: HashSet::new(),
+            stored: HashMap::new(),
             overflowed: false,
         })
     }
 
     pub fn contains(&self, address: IpAddr) -> bool {
-        self.stored.iter().any(|prefix| prefix.contains(&address))
+        self.stored.keys().any(|prefix| prefix.contains(&address))
     }
 
-    pub fn update(&mut self, network: &Network, lan: &[&Link]) -> Result<()> {
+    /// `takes_dns` is whether the daemon answers queries to the host's own addresses.
+    pub fn update(&mut self, network: &Network, lan: &[&Link], takes_dns: bool) -> Result<()> {
         // Half the map, since new prefixes go in before old ones come out.
         let limit = MAX_LOCAL_PREFIXES / 2;
         let mut all = prefixes(network, lan);
@@ -65,16 +66,26 @@ impl LocalPrefixes {
         if all.next().is_some() && !std::mem::replace(&mut self.overflowed, true) {
             warn!("more than {limit} local addresses and routes: the rest follow the rules");
         }
+        // A link-local address means nothing in the daemon's namespace.
+        let is_routable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let own = network.addresses.iter().map(|address| address.own);
+        let own = own.filter(|ip| takes_dns && is_routable(ip));
+        let for_dns: HashSet<IpNet> = own.map(IpNet::from).collect();
         for &prefix in &wanted {
-            if !self.stored.contains(&prefix) {
-                let inserted = self.map.insert(&trie_key(prefix), 1, 0);
+            let value = if for_dns.contains(&prefix) {
+                locality::DIRECT_BUT_FOR_DNS
+            } else {
+                locality::DIRECT
+            };
+            if self.stored.get(&prefix) != Some(&value) {
+                let inserted = self.map.insert(&trie_key(prefix), value, 0);
                 inserted.with_context(|| format!("cannot mark {prefix} as local"))?;
-                self.stored.insert(prefix);
+                self.stored.insert(prefix, value);
             }
         }
         let map = &mut self.map;
         self.stored
-            .retain(|prefix| wanted.contains(prefix) || map.remove(&trie_key(*prefix)).is_err());
+            .retain(|prefix, _| wanted.contains(prefix) || map.remove(&trie_key(*prefix)).is_err());
         Ok(())
     }
 }

@@ -49,6 +49,7 @@ pub struct Supervisor {
     tags: InterfaceTags,
     lan: Vec<String>,
     on_failure: OnFailure,
+    takes_own_dns: bool,
     /// Stands for the host's addresses and routes as last seen.
     digest: u64,
     interfaces: watch::Sender<Vec<Interface>>,
@@ -71,6 +72,7 @@ impl Supervisor {
             method,
             lan: Vec::new(),
             on_failure: OnFailure::default(),
+            takes_own_dns: false,
             digest: 0,
             interfaces: watch::Sender::default(),
             network_changes: watch::Sender::default(),
@@ -113,6 +115,7 @@ impl Supervisor {
             .flat_map(|lan| lan.interfaces.clone())
             .collect();
         self.on_failure = config.on_failure;
+        self.takes_own_dns = (config.dns.service.as_ref()).is_some_and(|dns| dns.intercept_router);
         self.reconcile().map(drop)
     }
 
@@ -135,7 +138,7 @@ impl Supervisor {
                 .min()
                 .unwrap_or(ETHERNET_MTU),
         )?;
-        self.local.update(&network, &lan)?;
+        self.local.update(&network, &lan, self.takes_own_dns)?;
         self.tags.replace(&lan)?;
         self.write_settings()?;
 

@@ -122,6 +122,12 @@ impl Dns {
         })
     }
 
+    /// Whether an address is the host's own or on the LAN.
+    pub fn is_inside(&self, address: IpAddr) -> bool {
+        let view = self.bootstrap.upstreams.surroundings.view();
+        view.is_inside(address)
+    }
+
     /// Keeps a listener on a public address from serving the internet.
     pub fn serves(&self, client: IpAddr) -> bool {
         let view = self.bootstrap.upstreams.surroundings.view();

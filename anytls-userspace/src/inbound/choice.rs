@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::Inbound;
+use super::{Inbound, dns};
 use crate::anytls::wire::address::Address;
 use crate::config::{Network, Target};
 use crate::flows::{Description, Door, Listed, Matched};
@@ -55,6 +55,17 @@ impl Request {
 
 impl Inbound {
     pub(super) fn decide(&self, request: &Request) -> Choice {
+        // With `dns.intercept-router`, this is what the router's own resolver has to answer.
+        if request.port == dns::PORT
+            && request.door == Door::Lan
+            && request.address.is_some_and(|it| self.dns.is_inside(it))
+        {
+            return Choice {
+                target: Target::Direct,
+                rule: None,
+                name: None,
+            };
+        }
         let name = (request.name.clone()).or_else(|| self.routing.name_of(request.address?));
         let (target, rule) = self.ask(request, |router, flow| {
             let name = name.as_deref();

@@ -1,5 +1,6 @@
 //! Waits, no longer than it must, for the bytes that name a TCP flow's destination.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,28 +15,26 @@ const PATIENT: Duration = Duration::from_secs(1);
 const BRIEF: Duration = Duration::from_millis(100);
 const READ_BYTES: usize = 2048;
 
-/// Adds what it reads to `first`. An error is left for the relay to find again.
+/// Adds what it reads to `first`.
 pub async fn name(
     client: &mut (impl AsyncRead + Unpin),
     port: u16,
     first: &mut Vec<u8>,
-) -> Option<Arc<str>> {
+) -> io::Result<Option<Arc<str>>> {
     let start = Instant::now();
     loop {
         match sniff::stream(first) {
             Err(Miss::Incomplete) => {}
-            found => return found.ok(),
+            found => return Ok(found.ok()),
         }
-        let limit = if first.is_empty() {
-            wait_on(port)?
-        } else {
-            PATIENT
+        let Some(limit) = first.first().map_or(wait_on(port), |_| Some(PATIENT)) else {
+            return Ok(None);
         };
         first.reserve(READ_BYTES);
         let read = timeout_at(start + limit, client.read_buf(first)).await;
-        if !matches!(read, Ok(Ok(1..))) {
+        if read.unwrap_or(Ok(0))? == 0 {
             first.shrink_to_fit();
-            return None;
+            return Ok(None);
         }
     }
 }
@@ -70,7 +69,7 @@ mod tests {
             theirs
         });
         let (start, mut first) = (Instant::now(), Vec::new());
-        let found = name(&mut ours, port, &mut first).await;
+        let found = name(&mut ours, port, &mut first).await.unwrap();
         assert!(pieces.concat().as_bytes().starts_with(&first));
         (
             found.as_deref().map(String::from),

@@ -80,7 +80,10 @@ impl Inbound {
             let found = Box::pin(self.resolve(name.as_str())).await;
             request.address = found.unwrap_or_default().first().copied();
         } else if request.name.is_none() && self.wants_name(&request) {
-            request.name = Box::pin(sniffing::name(&mut client, request.port, &mut first)).await;
+            match Box::pin(sniffing::name(&mut client, request.port, &mut first)).await {
+                Ok(name) => request.name = name,
+                Err(error) => return debug!("tcp {source} -> {destination}: {error}"),
+            }
         }
         let listed = self.list(&request, self.decide(&request));
         let client = listed.meter(client, &first);
