@@ -9,8 +9,9 @@ use super::buffer::Spill;
 use super::wire::uot::{self, BadAddressType, Parsed};
 use crate::stats::Gauge;
 
-/// Bytes that may wait for one stream; when memory is short, no more than the first datagram.
+/// Bytes that may wait for one stream, and when memory is short. One datagram always fits.
 const MAX_QUEUED: usize = 256 * 1024;
+const MIN_QUEUED: usize = 24 * 1024;
 /// Datagrams from one source that are handed over together.
 const MAX_RUN: usize = 64;
 
@@ -36,9 +37,12 @@ impl DatagramQueue {
         let Ok(length) = u16::try_from(data.len()) else {
             return false;
         };
-        if !self.is_empty()
-            && (self.bytes.len() + data.len() > MAX_QUEUED || self.bytes.over_budget())
-        {
+        let limit = if self.bytes.over_budget() {
+            MIN_QUEUED
+        } else {
+            MAX_QUEUED
+        };
+        if !self.is_empty() && self.bytes.len() + data.len() > limit {
             return false;
         }
         self.bytes.push(uot::Header::new(to, length).bytes());

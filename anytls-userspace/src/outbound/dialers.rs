@@ -86,3 +86,31 @@ impl Dialers {
         self.drains.wait().await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::anytls::testing::{Client, Server, node, pass, port};
+    use crate::anytls::{Error, Patience};
+    use crate::config::PoolOptions;
+
+    #[tokio::test(start_paused = true)]
+    async fn retired_pools_are_bounded_in_number_and_in_time() {
+        let counters = Arc::<Counters>::default();
+        let dialers = Dialers::new(Box::new(|_| Arc::<Server>::default()), counters.clone());
+        let mut clients = Vec::new();
+        for _ in 0..=MAX_DRAINING {
+            let dialer = dialers.open(Arc::new(node("old", PoolOptions::default())));
+            let mut client = Client::open(dialer.clone(), port::ECHO, Patience::Full);
+            client.echo(b"ping").await;
+            dialers.drain(dialer);
+            clients.push(client);
+        }
+        assert_eq!(clients.remove(0).failure().await, (Error::Retired, false));
+        pass(59 * 60_000).await;
+        assert_eq!(counters.dialers.get(), MAX_DRAINING);
+        clients[0].echo(b"still here").await;
+        pass(61_000).await;
+        assert_eq!((counters.dialers.get(), counters.sessions.get()), (0, 0));
+    }
+}

@@ -155,3 +155,18 @@ fn next_datagram(socket: &UdpSocket) -> (Vec<u8>, SocketAddr) {
     let (length, from) = socket.recv_from(&mut buffer).unwrap();
     (buffer[..length].to_vec(), from)
 }
+
+#[test]
+fn a_group_that_ends_in_reject_drops_the_datagram_and_nothing_else() {
+    let lab = Lab::new();
+    let server = lab.server();
+    let group = "proxy-groups: [{name: auto, type: fallback, proxies: [node, REJECT]}]";
+    let gateway = lab.gateway(&config(&[server.node().set("udp", false)], group));
+    let socket = lab.lan.udp_for(ORIGIN.v4);
+    socket
+        .send_to(b"ping", (ORIGIN.v4, Service::Echo.port()))
+        .unwrap();
+    gateway.wait_stat("udp_dropped", 1);
+    gateway.wait_stat("udp_flows", 0);
+    lab.lan.echo(ORIGIN.v4).unwrap();
+}

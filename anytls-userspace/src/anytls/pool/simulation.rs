@@ -7,7 +7,8 @@ use fastrand::Rng;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use super::state::{MAX_STREAMS, Stage};
+use super::state::Stage;
+use super::state::plan::MAX_STREAMS;
 use super::{Dialer, Patience};
 use crate::anytls::testing::{Client, Connection, Mood, Server, node, pass, port};
 use crate::anytls::transport::Path;

@@ -192,10 +192,10 @@ async fn one_dead_session_gets_its_siblings_probed() {
         rig.server
             .map(|connection| connection.count(Command::HeartRequest))
     };
-    assert_eq!(beats(), [0; 7]);
+    assert_eq!(beats(), [1, 0, 0, 0, 0, 0, 0]);
     rig.server.0.lock().connections[0].hang_up();
     pass(1).await;
-    assert_eq!(beats(), [0, 1, 1, 1, 1, 1, 1]);
+    assert_eq!(beats(), [1; 7]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -246,4 +246,23 @@ async fn a_retired_pool_drains_and_a_closed_one_leaves_nothing() {
     assert_eq!(client.failure().await, (Error::Retired, false));
     pass(1).await;
     assert_eq!((rig.counters.buffered_bytes.get(), tasks()), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_full_of_retired_or_stuck_sessions_gives_one_up() {
+    let rig = Rig::lean(2);
+    let _old = (rig.echoing().await, rig.echoing().await);
+    rig.server.0.lock().path = Some(Path::Moved);
+    rig.dialer.network_changed();
+    let _new = (rig.echoing().await, rig.echoing().await);
+    assert_eq!(rig.server.map(Connection::is_open), [false, true, true]);
+
+    let rig = Rig::lean(1);
+    let mut stuck = rig.open(port::STUCK);
+    stuck.send(b"request").await;
+    pass(1000).await;
+    let start = Instant::now();
+    rig.echoing().await;
+    assert_eq!(start.elapsed().as_secs(), 6);
+    assert_eq!(stuck.failure().await, (Error::Silent, false));
 }

@@ -353,6 +353,7 @@ impl<'a> Session<'a> {
             };
             let stream = self.streams.swap_remove(index);
             let service = stream.service();
+            self.peer.counters.udp_dropped.add(stream.lost_datagrams());
             match stream.ending() {
                 None | Some(End::ByServer) => {}
                 Some(End::Quiet | End::Failed(Error::Refused(_))) => {

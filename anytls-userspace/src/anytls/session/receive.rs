@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use super::Session;
 use super::handle::Event;
-use super::stream::End;
+use super::stream::{End, Stream};
 use crate::anytls::peer::Version;
 use crate::anytls::wire::frame::{Command, Item};
 use crate::anytls::wire::padding::Scheme;
@@ -62,12 +62,8 @@ impl Session<'_> {
     /// Returns whether some of the bytes were left waiting.
     fn on_data(&mut self, cx: &mut Context<'_>, id: u32, pieces: &mut [IoSlice<'_>]) -> bool {
         self.on_stream_frame(id);
-        if !self.streams.iter().any(|stream| stream.id == id) {
-            let Some(guest) = self.take_guest(id) else {
-                return false;
-            };
-            self.streams.push(guest);
-            self.owner.report(Event::Reseated);
+        if self.seated(id).is_none() {
+            return false;
         }
         let length = pieces.iter().map(|piece| piece.len()).sum();
         for total in [
@@ -97,7 +93,7 @@ impl Session<'_> {
             }
             Command::SynAck if !payload.is_empty() => {
                 self.peer.learned.lock().reports_failed_dials = true;
-                if let Some(stream) = self.streams.iter_mut().find(|stream| stream.id == id) {
+                if let Some(stream) = self.seated(id) {
                     stream.end(End::Failed(Error::Refused(text::reason(payload))));
                 }
             }
@@ -128,6 +124,16 @@ impl Session<'_> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// An open stream; if it was a guest, it takes its seat again.
+    fn seated(&mut self, id: u32) -> Option<&mut Stream> {
+        if !self.streams.iter().any(|stream| stream.id == id) {
+            let guest = self.take_guest(id)?;
+            self.streams.push(guest);
+            self.owner.report(Event::Reseated);
+        }
+        self.streams.iter_mut().find(|stream| stream.id == id)
     }
 
     /// A later server would have sent its settings before any frame of a stream.

@@ -12,6 +12,7 @@ use super::health::STALL_LIMIT;
 use super::outbox::Batch;
 use crate::anytls::buffer::Spill;
 use crate::anytls::flow::is_tls_goodbye;
+use crate::anytls::wire::uot;
 use crate::anytls::{Destination, Error};
 use crate::stats::Gauge;
 
@@ -21,7 +22,7 @@ const MAX_FIRST: usize = 16 * 1024;
 const OPENING_LIMIT: Duration = Duration::from_secs(10);
 /// AnyTLS has no half-close, and TCP does not tell it from a close. So after a client's end of
 /// input we listen on: briefly if it has had its answer, and longer if it has not.
-pub const LINGER: Duration = Duration::from_millis(1800);
+pub const LINGER: Duration = Duration::from_millis(1700);
 const REPLY_LIMIT: Duration = Duration::from_secs(30);
 const SETTLE: Duration = Duration::from_secs(1);
 /// The backlog at which a stream holds up the neighbours on its session, and for how long it may.
@@ -83,6 +84,7 @@ pub struct Surroundings {
     pub shared: bool,
     pub patience: Duration,
     pub progress: Instant,
+    pub overdue: bool,
 }
 
 impl Stream {
@@ -283,6 +285,7 @@ impl Stream {
                 }
             }
             _ if self.outstanding => self.end(End::Failed(Error::NoReply)),
+            _ if around.overdue => self.end(End::Failed(Error::Silent)),
             _ => self.end(End::Quiet),
         }
     }
@@ -334,6 +337,16 @@ impl Stream {
             Destination::Tcp(_) if turned_down || self.outstanding => Service::Ignored { reused },
             _ => Service::Unknown,
         }
+    }
+
+    /// The datagrams that the stream has taken and that will now never go out.
+    pub fn lost_datagrams(&self) -> usize {
+        let flow = &self.ticket.flow;
+        let handed_back = self.replayable && matches!(self.end, Some(End::Abandoned(_)));
+        if handed_back || matches!(flow.destination, Destination::Tcp(_)) {
+            return 0;
+        }
+        uot::datagrams(&flow.first).count() - uot::datagrams(&flow.first[..self.first_sent]).count()
     }
 
     pub fn follow_task(&mut self) {

@@ -286,3 +286,13 @@ async fn an_unanswered_authentication_is_bounded() {
         Error::AuthenticationTimeout
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_half_closed_client_on_a_dead_session_gets_no_clean_end() {
+    let rig = Rig::lean(1);
+    let mut client = rig.echoing().await;
+    client.io.shutdown().await.unwrap();
+    pass(1).await;
+    rig.server.each(Connection::drop_silently);
+    assert_eq!(client.failure().await, (Error::NoReply, false));
+}

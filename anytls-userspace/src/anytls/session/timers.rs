@@ -51,7 +51,9 @@ impl Session<'_> {
             self.placement.end_period();
             self.trim_at = self.placement.is_away().then_some(now + TRIM_AFTER);
         }
-        self.dismiss_guests();
+        if self.dismiss_guests() {
+            self.probe();
+        }
 
         let around = self.surroundings();
         let health_due = !self.paused && self.health.deadline() <= now;
@@ -78,22 +80,31 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// Ends the guests that have lingered long enough.
-    pub(super) fn dismiss_guests(&mut self) {
+    /// Ends the guests that have lingered long enough. Returns whether one must wait for a sign
+    /// that its silence is the target's, and not the session's.
+    pub(super) fn dismiss_guests(&mut self) -> bool {
         while self
             .guest_deadline()
             .is_some_and(|deadline| deadline <= self.now)
-            && let Some(mut guest) = self.guests.pop_front()
         {
-            // While we are not reading, its silence proves nothing, so it must not look complete.
-            guest.end(if self.paused {
-                End::Failed(Error::NoReply)
-            } else {
-                End::Quiet
-            });
-            self.outbox.queue(Command::Fin, guest.id, &[]);
-            guest.conclude();
+            let Some(end) = self.guest_verdict() else {
+                return true;
+            };
+            if let Some(mut guest) = self.guests.pop_front() {
+                guest.end(end);
+                self.outbox.queue(Command::Fin, guest.id, &[]);
+                guest.conclude();
+            }
         }
+        false
+    }
+
+    fn guest_verdict(&self) -> Option<End> {
+        if self.paused || self.health.is_overdue() {
+            // More of its reply may be stuck on the way, so it must not look complete.
+            return Some(End::Failed(Error::NoReply));
+        }
+        (self.now - self.health.progress() <= GUEST_SLACK).then_some(End::Quiet)
     }
 
     fn keep_alive(&mut self) {
@@ -112,7 +123,8 @@ impl Session<'_> {
         } else {
             LINGER
         };
-        Some(self.guests.front()?.lingering_since()? + linger)
+        let deadline = self.guests.front()?.lingering_since()? + linger;
+        (!self.health.is_waiting() || self.guest_verdict().is_some()).then_some(deadline)
     }
 
     fn surroundings(&self) -> Surroundings {
@@ -120,6 +132,7 @@ impl Session<'_> {
             shared: self.streams.len() > 1,
             patience: self.patience,
             progress: self.health.progress(),
+            overdue: self.health.is_overdue(),
         }
     }
 

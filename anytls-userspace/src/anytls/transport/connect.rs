@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rustls::ClientConfig;
 use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::tls::TlsTransport;
@@ -41,7 +42,7 @@ pub struct TlsConnector {
     resolver: Arc<dyn Resolver>,
     budget: Gauge,
     /// Built by the first dial, so that an unused node costs nothing. Holds resumption tickets.
-    tls: Mutex<Option<Arc<ClientConfig>>>,
+    tls: OnceCell<Arc<ClientConfig>>,
 }
 
 impl TlsConnector {
@@ -50,7 +51,7 @@ impl TlsConnector {
             node,
             resolver,
             budget,
-            tls: Mutex::new(None),
+            tls: OnceCell::new(),
         }
     }
 
@@ -126,7 +127,7 @@ impl TlsConnector {
         let name = self.node.tls.server_name.clone();
         let mut transport = Box::new(TlsTransport::new(
             stream,
-            self.tls_config()?,
+            self.tls_config().await?,
             name,
             &self.budget,
         )?);
@@ -155,12 +156,15 @@ impl TlsConnector {
         }
     }
 
-    fn tls_config(&self) -> Result<Arc<ClientConfig>, Error> {
-        let mut cached = self.tls.lock();
-        match &*cached {
-            Some(config) => Ok(config.clone()),
-            None => Ok(cached.insert(trust::client_config(&self.node.tls)?).clone()),
-        }
+    async fn tls_config(&self) -> Result<Arc<ClientConfig>, Error> {
+        let build = || async {
+            // It may have to read the system's CA certificates.
+            let node = self.node.clone();
+            spawn_blocking(move || trust::client_config(&node.tls))
+                .await
+                .map_err(io::Error::other)?
+        };
+        self.tls.get_or_try_init(build).await.cloned()
     }
 }
 
@@ -175,6 +179,14 @@ impl Connector for TlsConnector {
     fn check_path(&self, id: &SocketId) -> Path {
         match socket::source_for(id.remote, &self.node.socket) {
             Ok(source) if source == id.local.ip() => Path::Same,
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)
+                ) =>
+            {
+                Path::Same
+            }
             _ if socket::is_gone(id.local) => Path::Lost,
             _ => Path::Moved,
         }

@@ -117,20 +117,24 @@ impl ServerCertVerifier for Verifier {
                 )?;
             }
             Trust::Roots(certificates) => {
-                // `openssl req -x509` marks a self-signed leaf as a CA, which path building refuses.
-                if certificates.iter().any(|cert| cert == leaf) {
-                    let parsed = rustls::server::ParsedCertificate::try_from(leaf)?;
-                    rustls::client::verify_server_name(&parsed, name)?;
-                    return Ok(ServerCertVerified::assertion());
-                }
                 roots.add_parsable_certificates(certificates.iter().cloned());
             }
             Trust::SystemRoots => {}
         }
-        WebPkiServerVerifier::builder_with_provider(Arc::new(roots), self.provider.clone())
-            .build()
-            .map_err(|_| CertificateError::UnknownIssuer)?
-            .verify_server_cert(leaf, chain, name, ocsp, now)
+        let verdict =
+            WebPkiServerVerifier::builder_with_provider(Arc::new(roots), self.provider.clone())
+                .build()
+                .map_err(|_| CertificateError::UnknownIssuer)?
+                .verify_server_cert(leaf, chain, name, ocsp, now);
+        // `openssl req -x509` marks a self-signed leaf as a CA. Path building refuses that, but only
+        // after it has checked the dates.
+        if let Err(rustls::Error::InvalidCertificate(CertificateError::Other(_))) = verdict
+            && matches!(&self.trust, Trust::Roots(certificates) if certificates.iter().any(|cert| cert == leaf))
+        {
+            rustls::client::verify_server_name(&leaf.try_into()?, name)?;
+            return Ok(ServerCertVerified::assertion());
+        }
+        verdict
     }
 
     fn verify_tls12_signature(
@@ -191,5 +195,46 @@ impl From<rustls::Error> for Error {
             }
             other => format!("{other}; if it is self-signed, set `ca-file` or `fingerprint`"),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_self_signed_ca_file_is_still_held_to_its_name_and_dates() {
+        let issue = |last_year| {
+            let mut params = rcgen::CertificateParams::new(["node.test".into()]).unwrap();
+            params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+            params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+            params
+                .self_signed(&rcgen::KeyPair::generate().unwrap())
+                .unwrap()
+                .der()
+                .clone()
+        };
+        let verify = |trusted: &CertificateDer<'static>, shown, name: &'static str| {
+            let verifier = Verifier {
+                trust: Trust::Roots([trusted.clone()].into()),
+                provider: Arc::new(provider()),
+            };
+            let verdict = verifier.verify_server_cert(
+                shown,
+                &[],
+                &name.try_into().unwrap(),
+                &[],
+                UnixTime::now(),
+            );
+            verdict.map(drop).map_err(Error::from)
+        };
+        let (good, stranger, expired) = (issue(2999), issue(2999), issue(2001));
+        assert_eq!(verify(&good, &good, "node.test"), Ok(()));
+        assert!(verify(&good, &good, "other.test").is_err());
+        assert!(verify(&good, &stranger, "node.test").is_err());
+        assert_eq!(
+            verify(&expired, &expired, "node.test"),
+            Err(Error::Clock("expired"))
+        );
     }
 }

@@ -34,6 +34,8 @@ struct State {
     reader: Option<Waker>,
     active: Instant,
     only_lookups: bool,
+    /// By the current stream.
+    was_read: bool,
     ended: bool,
 }
 
@@ -55,6 +57,7 @@ impl Association {
                 reader: None,
                 active: now,
                 only_lookups: true,
+                was_read: false,
                 ended: false,
             }),
         }
@@ -149,7 +152,8 @@ impl Association {
             // Servers end idle streams, and datagrams that came meanwhile take a new one.
             let mut state = self.state.lock();
             counters.udp_dropped.add(state.queue.restart().into());
-            if state.queue.is_empty() {
+            // An exit that took nothing, as REJECT does, would take nothing the next time either.
+            if state.queue.is_empty() || !std::mem::take(&mut state.was_read) {
                 state.ended = true;
                 return;
             }
@@ -252,6 +256,7 @@ impl<R: Replies> AsyncRead for StreamEnd<R> {
             return Poll::Pending;
         }
         state.queue.read(into);
+        state.was_read = true;
         Poll::Ready(Ok(()))
     }
 }

@@ -1,9 +1,6 @@
-//! A pool's decisions: which session takes a flow, when to dial, and what to close.
-//!
-//! After [`State::settle`]:
-//! - sessions and dials together number at most `max-sessions`;
-//! - `idle` holds exactly the open sessions without a stream, oldest first;
-//! - no flow waits while a session could take it.
+//! What a pool holds, and how events change it. `plan` acts on the result.
+
+pub mod plan;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -21,13 +18,8 @@ use crate::anytls::{Error, Sharing};
 use crate::stats::Share;
 
 const MAX_WAITERS: usize = 16_384;
-const MAX_DIALS: usize = 32;
-/// Dials and unauthenticated sessions at once, while the node is failing.
-const MAX_TRIALS: usize = 3;
 /// Rounds of failed dials after which the node is down, and each failure is passed on at once.
 const ROUNDS: u32 = 4;
-pub const MAX_STREAMS: usize = 128;
-const MAX_SMALL_STREAMS: usize = 32;
 /// A session that fails younger than this counts against redialling spares.
 const YOUNG: Duration = Duration::from_secs(5);
 
@@ -64,12 +56,21 @@ enum Standing {
     Trusted,
     /// Not used until it has answered a heartbeat.
     Suspect,
-    Overdue,
+    Overdue {
+        since: Instant,
+    },
 }
 
 impl Member {
     fn is_usable(&self) -> bool {
         matches!(self.standing, Standing::Fresh | Standing::Trusted)
+    }
+
+    fn overdue_since(&self) -> Option<Instant> {
+        match self.standing {
+            Standing::Overdue { since } => Some(since),
+            _ => None,
+        }
     }
 
     fn suspect(&mut self) {
@@ -97,6 +98,9 @@ pub struct State {
     next_check: Option<Instant>,
     /// No waiter's deadline is earlier.
     next_deadline: Option<Instant>,
+    next_eviction: Option<Instant>,
+    /// The last busy session that was given up to make room.
+    evicted: Option<u64>,
     /// Sessions, idle sessions, streams and dials, as the daemon's gauges have them.
     shares: [Share; 4],
 }
@@ -126,6 +130,8 @@ impl State {
             demand: Demand::default(),
             next_check: None,
             next_deadline: None,
+            next_eviction: None,
+            evicted: None,
         }
     }
 
@@ -248,7 +254,7 @@ impl State {
             Event::Answered => member.standing = Standing::Trusted,
             Event::Unsettled => member.standing = Standing::Suspect,
             Event::Overdue => {
-                member.standing = Standing::Overdue;
+                member.standing = Standing::Overdue { since: now };
                 self.members.values_mut().for_each(Member::suspect);
             }
             Event::Reseated => self.seat(id, Sharing::Alone),
@@ -306,199 +312,5 @@ impl State {
         self.members[&id]
             .handle
             .order(|orders| orders.abort = Some(error));
-    }
-
-    /// Does whatever is due. Returns how many dials to start, which already count as in flight.
-    pub fn settle(&mut self, now: Instant) -> usize {
-        if self.next_check.is_some_and(|check| check <= now) {
-            self.expire_idle(now);
-        }
-        while let Some(waiter) = self.waiters.front()
-            && let Some(id) = self.session_for(waiter.ticket.flow.sharing)
-            && let Some(Waiter { ticket, .. }) = self.waiters.pop_front()
-        {
-            self.seat(id, ticket.flow.sharing);
-            self.members[&id]
-                .handle
-                .order(|orders| orders.tickets.push(ticket));
-            if !self.peer.node.pool.reuse {
-                self.close(id);
-            }
-        }
-        self.watch_deadlines(now);
-
-        let dials = self.dials_wanted(now);
-        self.dialing += dials;
-        let counts = [
-            self.members.len(),
-            self.idle.len(),
-            self.streams,
-            self.dialing,
-        ];
-        self.shares
-            .iter_mut()
-            .zip(counts)
-            .for_each(|(share, count)| share.set(count));
-        dials
-    }
-
-    fn watch_deadlines(&mut self, now: Instant) {
-        if self
-            .next_deadline
-            .take_if(|deadline| *deadline <= now)
-            .is_some()
-        {
-            let error = self
-                .record
-                .last_failure
-                .as_ref()
-                .filter(|_| self.backoff.failures() > 0);
-            let error = error.map_or(Error::Timeout, |(_, error)| error.clone());
-            self.dismiss(&error, |waiter| waiter.deadline <= now);
-            self.next_deadline = self.waiters.iter().map(|waiter| waiter.deadline).min();
-        }
-        // A newcomer is at one end or the other.
-        let ends = [self.waiters.front(), self.waiters.back()]
-            .into_iter()
-            .flatten();
-        self.next_deadline = ends
-            .map(|waiter| waiter.deadline)
-            .chain(self.next_deadline)
-            .min();
-    }
-
-    fn session_for(&self, sharing: Sharing) -> Option<u64> {
-        let options = &self.peer.node.pool;
-        let open = || self.members.values().filter(|member| member.is_usable());
-        if sharing == Sharing::Small
-            && let Some(member) = open().find(|member| {
-                member.stage == Stage::Active(Sharing::Small) && member.streams < MAX_SMALL_STREAMS
-            })
-        {
-            return Some(member.handle.id);
-        }
-        if let Some(id) = self.idle.iter().rfind(|id| self.members[*id].is_usable()) {
-            return Some(*id);
-        }
-        if self.members.len() + self.dialing < options.max_sessions
-            || self.waiters.len() <= self.dialing
-        {
-            return None;
-        }
-        // Sessions that are still being dialled will take their part.
-        let fair_share = (self.streams + self.waiters.len()).div_ceil(options.max_sessions);
-        let most = if self.dialing > 0 {
-            fair_share.min(MAX_STREAMS)
-        } else {
-            MAX_STREAMS
-        };
-        let active = open()
-            .filter(|member| matches!(member.stage, Stage::Active(_)) && member.streams < most);
-        let crowding = |member: &&Member| {
-            (
-                member.handle.is_paused(),
-                member.stage != Stage::Active(sharing),
-                member.streams,
-            )
-        };
-        active.min_by_key(crowding).map(|member| member.handle.id)
-    }
-
-    fn seat(&mut self, id: u64, sharing: Sharing) {
-        let Some(member) = self.members.get_mut(&id) else {
-            return;
-        };
-        member.streams += 1;
-        self.streams += 1;
-        if let Some(index) = self.idle.iter().rposition(|idle| *idle == id) {
-            self.idle.remove(index);
-            member.stage = Stage::Active(sharing);
-        } else if member.stage != Stage::Closing && sharing == Sharing::Alone {
-            member.stage = Stage::Active(sharing);
-        }
-    }
-
-    fn dials_wanted(&mut self, now: Instant) -> usize {
-        if self.retired || self.backoff.until(now).is_some() {
-            return 0;
-        }
-        let spares = if self.spare_backoff.until(now).is_some() {
-            0
-        } else {
-            self.spares(now)
-        };
-        let held = self
-            .idle
-            .iter()
-            .filter(|id| self.members[*id].standing != Standing::Overdue)
-            .take(spares)
-            .count();
-        let wanted = (self.waiters.len() + spares - held).saturating_sub(self.dialing);
-        if wanted == 0 {
-            return 0;
-        }
-        let room = self
-            .peer
-            .node
-            .pool
-            .max_sessions
-            .saturating_sub(self.members.len() + self.dialing);
-        if room == 0 && !self.waiters.is_empty() {
-            let overdue = self
-                .idle
-                .iter()
-                .find(|id| self.members[*id].standing == Standing::Overdue);
-            if let Some(&id) = overdue {
-                self.abort(id, Error::Silent);
-            }
-        }
-        let pace = if self.backoff.failures() > 0 {
-            let fresh = |member: &&Member| {
-                member.standing == Standing::Fresh && member.handle.age(now) < YOUNG
-            };
-            MAX_TRIALS.saturating_sub(self.members.values().filter(fresh).count())
-        } else {
-            MAX_DIALS
-        };
-        wanted.min(room).min(pace.saturating_sub(self.dialing))
-    }
-
-    fn spares(&self, now: Instant) -> usize {
-        // Until the node has worked once, spares would only multiply its failures.
-        self.record
-            .last_success
-            .map_or(0, |_| self.demand.spares(now, self.peer.node.pool.min_idle))
-    }
-
-    fn expire_idle(&mut self, now: Instant) {
-        let options = self.peer.node.pool;
-        if self.streams > 0 {
-            self.demand.touch(now);
-        }
-        self.demand.decay();
-        while self.idle.len() > self.spares(now)
-            && matches!(self.members[&self.idle[0]].stage, Stage::Idle { since } if now - since >= options.idle_timeout)
-        {
-            self.close(self.idle[0]);
-        }
-        if self.members.values().any(|member| {
-            member.standing == Standing::Trusted && member.proven && member.handle.age(now) > YOUNG
-        }) && self.backoff.failures() == 0
-        {
-            self.record.recover(now, &self.peer.node.name);
-        }
-        let dormant = self.members.is_empty() && self.dialing == 0 && !self.demand.in_use(now);
-        self.next_check = (!dormant).then(|| now + options.idle_check_interval);
-    }
-
-    /// When [`Self::settle`] must next be called if nothing else happens.
-    pub fn next_wake(&self, now: Instant) -> Option<Instant> {
-        let times = [
-            self.next_check,
-            self.next_deadline,
-            self.backoff.until(now),
-            self.spare_backoff.until(now),
-        ];
-        times.into_iter().flatten().min().filter(|_| !self.retired)
     }
 }

@@ -1,0 +1,266 @@
+//! A pool's decisions: which session takes a flow, when to dial, and what to close.
+//!
+//! After [`State::settle`]:
+//! - sessions and dials together number at most `max-sessions`;
+//! - `idle` holds exactly the open sessions without a stream, oldest first;
+//! - no flow waits while a session could take it.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Member, Stage, Standing, State, Waiter, YOUNG};
+use crate::anytls::{Destination, Error, Flow, Sharing};
+
+const MAX_DIALS: usize = 32;
+/// Dials and unauthenticated sessions at once, while the node is failing.
+const MAX_TRIALS: usize = 3;
+pub const MAX_STREAMS: usize = 128;
+const MAX_SMALL_STREAMS: usize = 32;
+/// Longer than a server takes to give up a dial, during which its session answers nothing.
+const STALL_TOLERANCE: Duration = Duration::from_secs(6);
+
+impl State {
+    /// Does whatever is due. Returns how many dials to start, which already count as in flight.
+    pub fn settle(&mut self, now: Instant) -> usize {
+        if self.next_check.is_some_and(|check| check <= now) {
+            self.expire_idle(now);
+        }
+        while let Some(waiter) = self.waiters.front()
+            && let sharing = self.sharing_for(&waiter.ticket.flow)
+            && let Some(id) = self.session_for(sharing)
+            && let Some(Waiter { ticket, .. }) = self.waiters.pop_front()
+        {
+            self.seat(id, sharing);
+            self.members[&id]
+                .handle
+                .order(|orders| orders.tickets.push(ticket));
+            if !self.peer.node.pool.reuse {
+                self.close(id);
+            }
+        }
+        self.watch_deadlines(now);
+
+        self.next_eviction = None;
+        let dials = self.dials_wanted(now);
+        self.dialing += dials;
+        let counts = [
+            self.members.len(),
+            self.idle.len(),
+            self.streams,
+            self.dialing,
+        ];
+        self.shares
+            .iter_mut()
+            .zip(counts)
+            .for_each(|(share, count)| share.set(count));
+        dials
+    }
+
+    fn watch_deadlines(&mut self, now: Instant) {
+        if self
+            .next_deadline
+            .take_if(|deadline| *deadline <= now)
+            .is_some()
+        {
+            let error = self
+                .record
+                .last_failure
+                .as_ref()
+                .filter(|_| self.backoff.failures() > 0);
+            let error = error.map_or(Error::Timeout, |(_, error)| error.clone());
+            self.dismiss(&error, |waiter| waiter.deadline <= now);
+            self.next_deadline = self.waiters.iter().map(|waiter| waiter.deadline).min();
+        }
+        // A newcomer is at one end or the other.
+        let ends = [self.waiters.front(), self.waiters.back()]
+            .into_iter()
+            .flatten();
+        self.next_deadline = ends
+            .map(|waiter| waiter.deadline)
+            .chain(self.next_deadline)
+            .min();
+    }
+
+    /// UDP never holds a session up, so in a busy pool it leaves the sessions to TCP, which does.
+    fn sharing_for(&self, flow: &Flow) -> Sharing {
+        let busy = (self.members.len() - self.idle.len()) * 4 >= self.peer.node.pool.max_sessions;
+        if busy && matches!(flow.destination, Destination::Udp(_)) {
+            Sharing::Small
+        } else {
+            flow.sharing
+        }
+    }
+
+    fn session_for(&self, sharing: Sharing) -> Option<u64> {
+        let options = &self.peer.node.pool;
+        let open = || self.members.values().filter(|member| member.is_usable());
+        if sharing == Sharing::Small
+            && let Some(member) = open().find(|member| {
+                member.stage == Stage::Active(Sharing::Small) && member.streams < MAX_SMALL_STREAMS
+            })
+        {
+            return Some(member.handle.id);
+        }
+        if let Some(id) = self.idle.iter().rfind(|id| self.members[*id].is_usable()) {
+            return Some(*id);
+        }
+        if self.members.len() + self.dialing < options.max_sessions
+            || self.waiters.len() <= self.dialing
+        {
+            return None;
+        }
+        // Sessions that are still being dialled will take their part.
+        let fair_share = (self.streams + self.waiters.len()).div_ceil(options.max_sessions);
+        let most = if self.dialing > 0 {
+            fair_share.min(MAX_STREAMS)
+        } else {
+            MAX_STREAMS
+        };
+        let active = open()
+            .filter(|member| matches!(member.stage, Stage::Active(_)) && member.streams < most);
+        let crowding = |member: &&Member| {
+            (
+                member.handle.is_paused(),
+                member.stage != Stage::Active(sharing),
+                member.streams,
+            )
+        };
+        active.min_by_key(crowding).map(|member| member.handle.id)
+    }
+
+    pub(super) fn seat(&mut self, id: u64, sharing: Sharing) {
+        let Some(member) = self.members.get_mut(&id) else {
+            return;
+        };
+        member.streams += 1;
+        self.streams += 1;
+        if let Some(index) = self.idle.iter().rposition(|idle| *idle == id) {
+            self.idle.remove(index);
+            member.stage = Stage::Active(sharing);
+        } else if member.stage != Stage::Closing && sharing == Sharing::Alone {
+            member.stage = Stage::Active(sharing);
+        }
+    }
+
+    fn dials_wanted(&mut self, now: Instant) -> usize {
+        if self.retired || self.backoff.until(now).is_some() {
+            return 0;
+        }
+        let spares = if self.spare_backoff.until(now).is_some() {
+            0
+        } else {
+            self.spares(now)
+        };
+        let held = self
+            .idle
+            .iter()
+            .filter(|id| self.members[*id].overdue_since().is_none())
+            .take(spares)
+            .count();
+        let wanted = (self.waiters.len() + spares - held).saturating_sub(self.dialing);
+        if wanted == 0 {
+            return 0;
+        }
+        let room = self
+            .peer
+            .node
+            .pool
+            .max_sessions
+            .saturating_sub(self.members.len() + self.dialing);
+        if room == 0 && !self.waiters.is_empty() {
+            self.make_room(now);
+        }
+        let pace = if self.backoff.failures() > 0 {
+            let fresh = |member: &&Member| {
+                member.standing == Standing::Fresh && member.handle.age(now) < YOUNG
+            };
+            MAX_TRIALS.saturating_sub(self.members.values().filter(fresh).count())
+        } else {
+            MAX_DIALS
+        };
+        wanted.min(room).min(pace.saturating_sub(self.dialing))
+    }
+
+    /// Gives up one session of a full pool, if the flows that wait could use none.
+    fn make_room(&mut self, now: Instant) {
+        if let Some(&id) = self
+            .idle
+            .iter()
+            .find(|id| self.members[*id].overdue_since().is_some())
+        {
+            return self.abort(id, Error::Silent);
+        }
+        let will_serve = |member: &Member| {
+            member.streams == 0
+                || (member.stage != Stage::Closing && member.overdue_since().is_none())
+        };
+        let leaving = self
+            .evicted
+            .is_some_and(|id| self.members.contains_key(&id));
+        if leaving || self.dialing > 0 || self.members.values().any(will_serve) {
+            return;
+        }
+        // Without reuse every busy session is closing, and flows simply take turns.
+        let candidates = self.members.values().filter_map(|member| {
+            let stalled = member.overdue_since().map(|since| since + STALL_TOLERANCE);
+            Some((
+                stalled.or(self.peer.node.pool.reuse.then_some(now))?,
+                member.streams,
+                member.handle.id,
+            ))
+        });
+        match candidates.min() {
+            Some((due, _, id)) if due <= now => {
+                self.evicted = Some(id);
+                self.abort(
+                    id,
+                    self.members[&id]
+                        .overdue_since()
+                        .map_or(Error::AddressChanged, |_| Error::Silent),
+                );
+            }
+            later => self.next_eviction = later.map(|(due, ..)| due),
+        }
+    }
+
+    fn spares(&self, now: Instant) -> usize {
+        // Until the node has worked once, spares would only multiply its failures.
+        self.record
+            .last_success
+            .map_or(0, |_| self.demand.spares(now, self.peer.node.pool.min_idle))
+    }
+
+    fn expire_idle(&mut self, now: Instant) {
+        let options = self.peer.node.pool;
+        if self.streams > 0 {
+            self.demand.touch(now);
+        }
+        self.demand.decay();
+        while self.idle.len() > self.spares(now)
+            && matches!(self.members[&self.idle[0]].stage, Stage::Idle { since } if now - since >= options.idle_timeout)
+        {
+            self.close(self.idle[0]);
+        }
+        if self.members.values().any(|member| {
+            member.standing == Standing::Trusted && member.proven && member.handle.age(now) > YOUNG
+        }) && self.backoff.failures() == 0
+        {
+            self.record.recover(now, &self.peer.node.name);
+        }
+        let dormant = self.members.is_empty() && self.dialing == 0 && !self.demand.in_use(now);
+        self.next_check = (!dormant).then(|| now + options.idle_check_interval);
+    }
+
+    /// When [`Self::settle`] must next be called if nothing else happens.
+    pub fn next_wake(&self, now: Instant) -> Option<Instant> {
+        let times = [
+            self.next_check,
+            self.next_deadline,
+            self.next_eviction,
+            self.backoff.until(now),
+            self.spare_backoff.until(now),
+        ];
+        times.into_iter().flatten().min().filter(|_| !self.retired)
+    }
+}
