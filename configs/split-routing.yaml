@@ -13,6 +13,7 @@ proxy-groups:
 # The kernel applies domain rules by the answers that it sees. See docs/dns.md.
 dns:
   enable: true
+  intercept-router: true                      # also answer in dnsmasq's place
   nameserver: ['https://1.1.1.1/dns-query']   # proxied names, asked through their proxy
   direct-nameserver: [223.5.5.5]
   default-nameserver: [223.5.5.5]

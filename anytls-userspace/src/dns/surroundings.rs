@@ -22,9 +22,12 @@ const RESOLVER_FILES: [&str; 3] = [
 const MAX_SYSTEM_SERVERS: usize = 4;
 
 #[derive(Default)]
-pub struct Surroundings {
-    lan: Mutex<Vec<String>>,
-    last: Mutex<Option<(Instant, Arc<View>)>>,
+pub struct Surroundings(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    lan: Vec<String>,
+    last: Option<(Instant, Arc<View>)>,
 }
 
 pub struct View {
@@ -34,33 +37,52 @@ pub struct View {
 }
 
 impl Surroundings {
-    pub fn set_lan(&self, interfaces: Vec<String>) {
-        *self.lan.lock() = interfaces;
-        *self.last.lock() = None;
+    pub fn set_lan(&self, lan: Vec<String>) {
+        let mut state = self.0.lock();
+        if state.lan != lan {
+            *state = State { lan, last: None };
+        }
     }
 
     pub fn view(&self) -> Arc<View> {
-        let mut last = self.last.lock();
-        last.take_if(|(taken, _)| taken.elapsed() >= FRESH_FOR);
-        let (_, view) = last.get_or_insert_with(|| (Instant::now(), self.look().into()));
+        self.refresh();
+        let State { lan, last } = &mut *self.0.lock();
+        let (_, view) = last.get_or_insert_with(|| (Instant::now(), View::take(lan).into()));
         view.clone()
     }
 
-    fn look(&self) -> View {
-        let subnets = getifaddrs().into_iter().flatten().filter_map(|it| {
-            let subnet = IpNet::with_netmask(ip(&it.address?)?, ip(&it.netmask?)?).ok()?;
-            Some((subnet, self.lan.lock().contains(&it.interface_name)))
+    /// Replaces an old view in the background: listing addresses waits for a lock in the kernel.
+    pub fn refresh(&self) {
+        let State { lan, last } = &mut *self.0.lock();
+        let Some((taken, _)) = last.as_mut().filter(|it| it.0.elapsed() >= FRESH_FOR) else {
+            return;
+        };
+        *taken = Instant::now();
+        let (state, lan) = (self.0.clone(), lan.clone());
+        tokio::task::spawn_blocking(move || {
+            let view = View::take(&lan);
+            let mut state = state.lock();
+            if state.lan == lan {
+                state.last = Some((Instant::now(), view.into()));
+            }
         });
-        let texts = RESOLVER_FILES.map(std::fs::read_to_string);
-        let mut lists = texts.iter().flatten().map(|text| servers_in(text));
-        View {
-            subnets: subnets.collect(),
-            system_servers: lists.find(|list| !list.is_empty()).unwrap_or_default(),
-        }
     }
 }
 
 impl View {
+    fn take(lan: &[String]) -> Self {
+        let subnets = getifaddrs().into_iter().flatten().filter_map(|it| {
+            let subnet = IpNet::with_netmask(ip(&it.address?)?, ip(&it.netmask?)?).ok()?;
+            Some((subnet, lan.contains(&it.interface_name)))
+        });
+        let texts = RESOLVER_FILES.map(std::fs::read_to_string);
+        let mut lists = texts.iter().flatten().map(|text| servers_in(text));
+        Self {
+            subnets: subnets.collect(),
+            system_servers: lists.find(|list| !list.is_empty()).unwrap_or_default(),
+        }
+    }
+
     /// Whether no proxy could reach it: it is private, ours, or on the LAN.
     pub fn is_local(&self, address: IpAddr) -> bool {
         is_private(address) || self.is_inside(address)

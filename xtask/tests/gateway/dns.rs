@@ -217,6 +217,26 @@ fn a_dead_server_and_a_node_without_udp_are_worked_around() {
 }
 
 #[test]
+fn a_modem_gets_proxied_names_only_as_the_last_resort_and_with_a_warning() {
+    let lab = Lab::new();
+    let (server, names) = (lab.server(), lab.name_server());
+    lab.internet.ip("route add local 192.168.8.1 dev lo");
+    let modem = lab.name_server_at(Dual {
+        v4: [192, 168, 8, 1].into(),
+        ..far(54)
+    });
+    let yaml = |list: &str| with_dns(server.node(), &format!("nameserver: [{list}]"));
+    let gateway = lab.gateway(&yaml(&format!("192.168.8.1, {}", RESOLVER.v4)));
+    assert_eq!(lab.lan.resolve("a.example"), [ORIGIN.v4]);
+    assert_eq!(names.routes("a.example").first(), Some(&Route::Tunnel));
+    assert_eq!(modem.heard("example"), []);
+
+    gateway.reload(&yaml("192.168.8.1")).unwrap();
+    assert_eq!(lab.lan.resolve("b.example"), [ORIGIN.v4]);
+    gateway.wait_log("proxied names go in the clear to udp://192.168.8.1:53");
+}
+
+#[test]
 fn identical_queries_are_merged_and_cached_for_each_exit() {
     let (lab, server, names, gateway) = start("");
     warm_up(&lab, &gateway);

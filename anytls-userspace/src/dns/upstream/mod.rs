@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use domain::base::iana::Rcode;
 use parking_lot::Mutex;
+use tracing::warn;
 
 use self::server::Server;
 pub use self::stream::{framed, read_framed};
@@ -96,8 +97,14 @@ impl Upstreams {
                 }
             }
         }
-        if *exit != Target::Direct && !remotes.iter().all(|it| would_leak(it, &view)) {
-            remotes.retain(|it| !would_leak(it, &view));
+        if *exit != Target::Direct {
+            match remotes.first() {
+                Some(first) if remotes.iter().all(|it| would_leak(it, &view)) => warn!(
+                    "proxied names go in the clear to {first}, which no node can reach: \
+                     list a public DNS server too, or put #DIRECT after this one"
+                ),
+                _ => remotes.retain(|it| !would_leak(it, &view)),
+            }
         }
         let exit_for = |remote: &Remote| match &remote.via {
             _ if means.outbounds.is_none() => Target::Direct,
@@ -154,6 +161,7 @@ impl Upstreams {
 
     /// Closes idle connections, and forgets the servers that are no longer asked.
     pub fn sweep(&self) {
+        self.surroundings.refresh();
         self.servers.lock().retain(|_, server| server.sweep());
     }
 }
