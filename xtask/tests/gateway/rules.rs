@@ -235,15 +235,15 @@ fn the_example_runs_on_the_real_data_and_explains_itself() {
     let cases: [(&[&str], _, _); 7] = [
         (&["doubleclick.net"], json!("GEOSITE,category-ads-all,REJECT"), "REJECT"),
         (&["www.baidu.com", "--address", "198.18.0.1"], json!("GEOSITE,cn,DIRECT"), "DIRECT"),
-        (&["https://WWW.google.com/x", "--address", "1.0.1.1"], json!("GEOSITE,geolocation-!cn,abroad"), "tokyo"),
+        (&["https://WWW.google.com/x", "--address", "1.0.1.1"], json!("GEOSITE,geolocation-!cn,abroad"), "abroad"),
         (&["[2400:3200::1]:22", "--udp"], json!("GEOIP,CN,DIRECT"), "DIRECT"),
-        (&["198.18.0.1:22"], json!("MATCH,abroad"), "tokyo"),
+        (&["198.18.0.1:22"], json!("MATCH,abroad"), "abroad"),
         (&["198.18.0.1", "--interface", "br-guest"], json!("IN-NAME,br-guest,DIRECT"), "DIRECT"),
         (&["192.168.7.1"], Value::Null, "DIRECT"),
     ];
-    for (arguments, rule, exit) in cases {
+    for (arguments, rule, target) in cases {
         let found = explain(&gateway, arguments);
-        assert_eq!((&found["rule"], &found["exit"]), (&rule, &json!(exit)));
+        assert_eq!((&found["rule"], &found["target"]), (&rule, &json!(target)));
     }
     let text = gateway.cli(&["explain", "1.0.1.1:22", "-c", file]).unwrap();
     assert!(text.contains("GEOIP,CN,DIRECT (number 11)"), "{text}");
