@@ -7,7 +7,7 @@ use std::time::Duration;
 use md5::{Digest, Md5};
 
 use super::reader::{Table, Value};
-use super::{Condition, End, Error, NamePattern, Secret, Target, quote, rules};
+use super::{Condition, End, Error, NamePattern, Secret, Target, Warnings, quote, rules};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RuleProvider {
@@ -72,13 +72,14 @@ pub(super) fn read(
     section: Value<'_>,
     base_dir: &Path,
     proxies: &[Arc<str>],
+    warnings: &mut Warnings,
 ) -> Result<Vec<RuleProvider>, Error> {
     let mut providers: Vec<RuleProvider> = Vec::new();
     for (name, value) in section.table()?.entries() {
         if providers.len() == MAX_PROVIDERS {
             return Err(value.error(format!("more than {MAX_PROVIDERS} rule providers")));
         }
-        let provider = provider(name, value.table()?, base_dir, proxies)?;
+        let provider = provider(name, value.table()?, base_dir, proxies, warnings)?;
         if let Some(other) = providers.iter().find(|other| clash(other, &provider)) {
             let error = value.error(format!("{} has the same `path`", quote(&other.name)));
             return Err(error.fix("give each list a file of its own, or leave `path` out"));
@@ -98,6 +99,7 @@ fn provider(
     mut table: Table<'_>,
     base_dir: &Path,
     proxies: &[Arc<str>],
+    warnings: &mut Warnings,
 ) -> Result<RuleProvider, Error> {
     let kind = table.require("type")?;
     let kind = kind.choice(&["http", "file", "inline"].map(|kind| (kind, kind)))?;
@@ -106,23 +108,34 @@ fn provider(
         ("ipcidr", Behavior::IpCidr),
         ("classical", Behavior::Classical),
     ])?;
-    // The content itself tells text from YAML.
-    if let Some(format) = table.get("format")
-        && format.choice(&[("yaml", false), ("text", false), ("mrs", true)])?
-    {
-        let error = format.error("the `mrs` format is not supported");
-        return Err(error.fix("use the `.list` or `.yaml` file that is published beside it"));
-    }
     // Files share these keys between providers through anchors, so each type tolerates them all.
-    let path = table.read("path", |value| Ok(base_dir.join(value.word()?)))?;
+    let mut path = table.read("path", |value| Ok(base_dir.join(value.word()?)))?;
     let interval = table.read("interval", |value| value.seconds(0..=365 * 86_400))?;
-    let url = table.read("url", url)?;
+    let mut url = table.read("url", url)?;
     let proxy = table.read("proxy", |value| {
         rules::target(value.word()?, proxies).map_err(|error| value.place(error))
     })?;
     let headers = table.read("header", headers)?.unwrap_or_default();
     let size_limit = table.read("size-limit", |value| value.number(0..=usize::MAX))?;
     let payload = table.get("payload");
+    // The content itself tells text from YAML.
+    if let Some(format) = table.get("format")
+        && format.choice(&[("yaml", false), ("text", false), ("mrs", true)])?
+    {
+        let stem = url
+            .as_ref()
+            .and_then(|url| url.expose().strip_suffix(".mrs"));
+        let Some(stem) = stem.filter(|_| kind == "http") else {
+            let error = format.error("the `mrs` format is not supported");
+            return Err(error.fix("use the `.list` or `.yaml` file that is published beside it"));
+        };
+        url = Some(Secret::new(format!("{stem}.list")));
+        path = path.map(|path| path.with_added_extension("list"));
+        warnings.lacking(
+            name,
+            "`mrs` cannot be read, so the `.list` file beside it is downloaded instead",
+        );
+    }
 
     let source = match kind {
         "inline" => ListSource::Inline(inline(payload, behavior)?),

@@ -58,7 +58,7 @@ impl<'a> Sections<'a> {
         warnings: &mut Warnings,
     ) -> Result<Rules, Error> {
         let providers = match self.providers {
-            Some(section) => rule_providers::read(section, base_dir, proxies)?,
+            Some(section) => rule_providers::read(section, base_dir, proxies, warnings)?,
             None => Vec::new(),
         };
         let names = Names {
@@ -96,8 +96,17 @@ fn list(
     let mut rules = Vec::new();
     for entry in section.map(Value::list).transpose()?.into_iter().flatten() {
         let text = entry.word()?;
-        let rule = parse(text, entry.line(), names, warnings)
-            .map_err(|error| entry.place(error.prefixed(&format!("{}: ", quote(text)))))?;
+        let rule = match parse(text, entry.line(), names, warnings) {
+            Ok(rule) => rule,
+            Err(error) if error.is_unsupported() => {
+                warnings.about(
+                    text,
+                    &format!("{}, so these rules are left out", error.cause()),
+                );
+                continue;
+            }
+            Err(error) => return Err(entry.place(error.prefixed(&format!("{}: ", quote(text))))),
+        };
         if ends_in_match(&rules) {
             warnings.about(text, "these rules come after MATCH, so they never apply");
         } else {

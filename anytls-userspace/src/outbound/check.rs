@@ -88,6 +88,7 @@ impl Outbounds {
         if let Some(dialer) = &dialer
             && is_carrying(dialer).await
         {
+            node.health.lock().excuse(Instant::now());
             return Err(error);
         }
         let last_success = dialer.and_then(|dialer| dialer.report().last_success);

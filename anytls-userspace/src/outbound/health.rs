@@ -29,6 +29,8 @@ pub struct Health {
     last_fall: Option<Instant>,
     last_alive: Option<Instant>,
     checked: Option<Instant>,
+    /// When a failed check was last overruled by traffic.
+    excused: Option<Instant>,
     pub round_trip: Option<Duration>,
     pages: Vec<PageReading>,
     pub history: VecDeque<Check>,
@@ -144,6 +146,11 @@ impl Health {
         self.history.push_back(check);
     }
 
+    /// A check has failed while the node was carrying flows, and is not to be repeated at once.
+    pub fn excuse(&mut self, now: Instant) {
+        self.excused = Some(now);
+    }
+
     /// Asks for a check as soon as possible.
     pub fn doubt(&mut self) {
         self.checked = None;
@@ -176,8 +183,11 @@ impl Health {
         active: bool,
         failing: u32,
     ) -> Option<Due> {
-        let Some(checked) = self.checked.filter(|_| !self.checking) else {
-            return (!self.checking).then_some(Due::Routine);
+        if self.checking || self.excused.is_some_and(|at| now - at < PAGE_RECHECK) {
+            return None;
+        }
+        let Some(checked) = self.checked else {
+            return Some(Due::Routine);
         };
         let reading = check.page.as_ref().map(|page| self.reading(page));
         let (due, last, wait) = match (self.state, reading) {

@@ -5,6 +5,7 @@ mod direct;
 mod first_byte;
 mod kernel;
 mod memory;
+mod nodes;
 mod recovery;
 mod report;
 mod results;
@@ -29,7 +30,7 @@ pub struct Args {
     /// Measure only these gateways
     #[arg(long, value_delimiter = ',', default_values = ["ours", "sing-box", "mihomo"])]
     only: Vec<Contender>,
-    /// How many times to measure each; `scale` takes a third as many
+    /// How many times to measure each; `scale`, `subscription` and `failover` take a third as many
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=15))]
     rounds: u8,
     /// Also write the figures into docs/performance.md
@@ -64,6 +65,10 @@ enum Row {
     Stalled,
     /// Memory and time to start with a country's domains and prefixes, and ten times as many
     Rules,
+    /// Time and memory for a subscription of 1,000 nodes
+    Subscription,
+    /// New flows after the node of a fallback group has died
+    Failover,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -104,7 +109,7 @@ impl Row {
         note: &mut dyn FnMut(Contender, Result<Readings>),
     ) {
         let rounds = match self {
-            Self::Scale => args.rounds.div_ceil(3),
+            Self::Scale | Self::Subscription | Self::Failover => args.rounds.div_ceil(3),
             _ => args.rounds,
         };
         // Taking turns spreads the machine's drift over all of them.
@@ -120,6 +125,8 @@ impl Row {
             Self::Scale => memory::scale,
             Self::Direct => direct::against_forwarding,
             Self::Recovery => recovery::silent_drop,
+            Self::Subscription => nodes::subscription,
+            Self::Failover => nodes::failover,
             Self::Rules => rules::large,
             Self::Stalled => recovery::stalled_readers,
         };

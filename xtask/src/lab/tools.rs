@@ -21,6 +21,7 @@ pub const PROGRAMS: &[(&str, &str)] = &[
     ("bpftool", "bpftool"),
     ("ethtool", "ethtool"),
     ("nsenter", "util-linux"),
+    ("setpriv", "util-linux"),
     ("curl", "curl"),
     ("script", "bsdutils"),
     ("dnsmasq", "dnsmasq-base"),

@@ -66,7 +66,7 @@ fn split(text: &str) -> Vec<&str> {
             starts.push(end);
         } else if !content.trim().is_empty()
             && !content.starts_with('#')
-            && (depth == 0 || starts.is_empty())
+            && (!line.starts_with([' ', '\t']) || starts.is_empty())
         {
             break;
         }

@@ -59,7 +59,8 @@ impl Preparation {
     pub fn parse(&self, bytes: &[u8]) -> Result<NodeList, Error> {
         let mut collector = Collector::new(self, Origin::Downloaded);
         let text = text(bytes);
-        collector.document(&unwrap_base64(&text).unwrap_or(text))?;
+        let unwrapped = unwrap_each_link(&text).or_else(|| unwrap_base64(&text));
+        collector.document(&unwrapped.unwrap_or(text))?;
         let usable = collector.nodes.len();
         let list = collector.finish();
         match (list.nodes.len(), usable, list.describe_skipped()) {
@@ -175,11 +176,14 @@ impl<'a> Collector<'a> {
     }
 
     fn document(&mut self, text: &str) -> Result<(), Error> {
-        let text = text.trim_start_matches('\u{feff}');
+        let text = &text
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n")
+            .replace('\r', "\n");
         match text.trim_start().chars().next() {
             None => Ok(()),
             Some('<') => Err(Error::new("this is a web page, not a list of nodes")),
-            Some('{') if text.contains("\"outbounds\"") => sing_box::read(text, self),
+            Some('{' | '/') if text.contains("\"outbounds\"") => sing_box::read(text, self),
             Some('{') => clash::read(text, self),
             _ if text.lines().any(clash::is_heading) => clash::read(text, self),
             _ => self.links(text),
@@ -187,7 +191,7 @@ impl<'a> Collector<'a> {
     }
 
     fn links(&mut self, text: &str) -> Result<(), Error> {
-        let lines = || text.split(['\n', '\r']).map(str::trim);
+        let lines = || text.lines().map(str::trim);
         if !lines().any(starts_with_scheme) {
             return Err(Error::new(
                 "this is neither Clash YAML, sing-box JSON nor a list of links",
@@ -216,6 +220,14 @@ fn starts_with_scheme(line: &str) -> bool {
 /// A name in another encoding must not cost the whole list.
 fn text(bytes: &[u8]) -> String {
     reader::decode(bytes.to_vec()).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into_owned())
+}
+
+/// For lists in which each line is encoded by itself.
+fn unwrap_each_link(text: &str) -> Option<String> {
+    let links = text.split_whitespace().map(unwrap_base64);
+    links
+        .map(|link| link.filter(|link| starts_with_scheme(link)))
+        .collect()
 }
 
 /// Takes either alphabet, with or without padding, in lines or in separately encoded pieces.

@@ -1,1 +1,183 @@
+use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+
+use super::*;
+use crate::config::{self, Trust};
+
+const LINKS: &str = include_str!("samples/links.txt");
+const CLASH: &str = include_str!("samples/clash.yaml");
+const SING_BOX: &str = include_str!("samples/sing-box.json");
+
+fn parse(text: impl AsRef<[u8]>) -> Result<NodeList, Error> {
+    Preparation::default().parse(text.as_ref())
+}
+
+fn prepared(keys: &str, text: &str) -> Result<NodeList, Error> {
+    let file = format!("mixed-port: 1\nproxy-providers: {{p: {{type: file, path: x, {keys}}}}}");
+    config::parse(&file, Path::new(""))?.config.providers[0]
+        .preparation
+        .parse(text.as_bytes())
+}
+
+fn names(list: &NodeList) -> Vec<&str> {
+    list.nodes.iter().map(|node| &*node.name).collect()
+}
+
+#[test]
+fn every_format_gives_the_same_nodes_and_counts_the_rest() {
+    let expected = parse(LINKS).unwrap();
+    assert_eq!(names(&expected), ["🇯🇵 東京", "v6"]);
+    let passwords: Vec<_> = expected
+        .nodes
+        .iter()
+        .map(|it| it.password.expose())
+        .collect();
+    assert_eq!(passwords, ["p@ss", "007"]);
+
+    let standard = BASE64_STANDARD.encode(LINKS);
+    let wrapped = standard
+        .as_bytes()
+        .chunks(76)
+        .collect::<Vec<_>>()
+        .join(&b"\r\n"[..]);
+    let by_line: Vec<_> = LINKS
+        .lines()
+        .map(|line| BASE64_STANDARD.encode(line))
+        .collect();
+    for text in [
+        LINKS.replace('\n', "\r\n"),
+        format!("\u{feff}STATUS=fine\n\n# remark\n{LINKS}"),
+        standard,
+        String::from_utf8(wrapped).unwrap(),
+        by_line.join("\n"),
+        BASE64_URL_SAFE_NO_PAD.encode(LINKS),
+        CLASH.into(),
+        CLASH.replace('\n', "\r\n"),
+        CLASH.replace("\n  ", "\n"),
+        BASE64_STANDARD.encode(CLASH),
+        CLASH.replace('\n', "\r"),
+        SING_BOX.into(),
+        format!(
+            "// \"東\n{}",
+            SING_BOX.replace(r#""direct"}"#, r#""direct", "x": "\"//,]",}, /* ] */"#)
+        ),
+    ] {
+        let list = parse(&text).unwrap_or_else(|error| panic!("{error}: {text}"));
+        assert_eq!(list.nodes, expected.nodes, "{text}");
+        let skipped = list.describe_skipped().unwrap();
+        assert_eq!(skipped.matches("1 (").count(), 3, "{skipped}");
+        assert!(
+            skipped.contains("REALITY") && skipped.contains("port: expected"),
+            "{skipped}"
+        );
+        assert!(!skipped.contains("hunter2"));
+    }
+}
+
+#[test]
+fn an_entry_that_is_not_even_yaml_costs_only_itself() {
+    for damaged in ["x\n\t, y: {", "@hunter2", "*hunter2", "\"hunter2"] {
+        let list = parse(CLASH.replacen("hunter2", damaged, 1)).unwrap();
+        assert_eq!(names(&list), ["🇯🇵 東京", "v6"]);
+        assert_eq!(list.skipped.len(), 3);
+    }
+}
+
+#[test]
+fn anchors_flow_style_and_json_are_clash_files_too() {
+    for text in [
+        "x: &x {type: anytls, port: 1, password: p}\nproxies:\n  - {<<: *x, name: a, server: h}\n",
+        "proxies: [\n  {name: a, type: anytls, server: h, port: 1, password: p}\n]",
+        r#"{"proxies": [{"name": "a", "type": "anytls", "server": "h", "port": 1, "password": "p"}]}"#,
+    ] {
+        assert_eq!(names(&parse(text).unwrap()), ["a"]);
+    }
+}
+
+#[test]
+fn what_is_no_list_is_refused_with_its_cause() {
+    for (text, cause) in [
+        ("", "empty"),
+        ("proxies: []", "empty"),
+        ("\n<!DOCTYPE html><a href=anytls://p@h>", "web page"),
+        (r#"{"message": "token hunter2 is invalid"}"#, "no `proxies`"),
+        (r#"{"outbounds": "hunter2"}"#, "not valid sing-box JSON"),
+        ("token hunter2 has expired!", "neither"),
+        ("vmess://hunter2", "no usable node: skipped 1"),
+    ] {
+        let message = parse(text).unwrap_err().to_string();
+        assert!(
+            message.contains(cause) && !message.contains("hunter2"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_provider_has_no_say_about_files_or_the_router() {
+    let node = "type: anytls, server: h, port: 1, password: p";
+    let list = parse(format!(
+        "proxies:\n- {{name: a, {node}, ca-file: ca.pem}}\n\
+         - {{name: \"b\\e[2J{}\", {node}, routing-mark: 5, interface-name: lo, max-sessions: 9999, min-idle-session: 9999}}",
+        "東".repeat(99)
+    )).unwrap();
+    assert!(list.skipped[0].0.contains("may not name a local file"));
+    let [node] = &list.nodes[..] else {
+        panic!("{list:?}")
+    };
+    assert!(node.name.starts_with("b [2J東") && node.name.len() <= MAX_NAME);
+    assert_eq!(node.socket, NodeDefaults::default().socket);
+    assert_eq!(
+        (node.pool.max_sessions, node.pool.min_idle),
+        (512, Some(MAX_SPARES))
+    );
+
+    let text = SING_BOX.replace(r#""alpn""#, r#""certificate_path": "ca.pem", "alpn""#);
+    assert_eq!(names(&parse(text).unwrap()), ["🇯🇵 東京"]);
+}
+
+#[test]
+fn filters_see_the_providers_names_and_overrides_win() {
+    let text = "anytls://p@h?insecure=1&udp=0&min_idle_session=0#HK-1\nanytls://p@h#HK-expired\nanytls://p@h#US-1";
+    let list = prepared(
+        r"filter: ^HK, exclude-filter: expired, override: {udp: true, skip-cert-verify: false, routing-mark: 7,
+          min-idle-session: 2, additional-prefix: 'A ', proxy-name: [{pattern: '-(\d)', target: ' no. $1'}]}",
+        text,
+    ).unwrap();
+    assert_eq!(names(&list), ["A HK no. 1"]);
+    let node = &list.nodes[0];
+    assert!(node.udp && node.tls.trust == Trust::SystemRoots && list.warnings.is_empty());
+    assert_eq!(
+        (node.socket.routing_mark.map(u32::from), node.pool.min_idle),
+        (Some(7), Some(2))
+    );
+    assert!(
+        prepared("filter: JP", text)
+            .unwrap_err()
+            .cause()
+            .contains("none of its 3 nodes")
+    );
+}
+
+#[test]
+fn a_list_has_a_limit() {
+    let list = parse("anytls://p@h\n".repeat(MAX_NODES + 2)).unwrap();
+    assert_eq!((list.nodes.len(), list.skipped[0].1), (MAX_NODES, 2));
+}
+
+#[test]
+fn damaged_lists_never_panic() {
+    let mut random = fastrand::Rng::with_seed(6);
+    let alphabet = b"[]{}:,&*!#-'\"\n\t %@=/\xff";
+    let mut refused = 0;
+    for sample in [LINKS, CLASH, SING_BOX].repeat(150) {
+        let mut bytes = sample.as_bytes().to_vec();
+        for _ in 0..3 {
+            let at = random.usize(..bytes.len());
+            bytes[at] = alphabet[random.usize(..alphabet.len())];
+        }
+        refused += usize::from(parse(bytes).is_err());
+    }
+    assert!((30..300).contains(&refused), "{refused}");
+}

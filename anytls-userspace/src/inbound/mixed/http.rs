@@ -130,7 +130,9 @@ async fn forward(
     let host = uri
         .authority()
         .and_then(|it| it.as_str().rsplit('@').next()?.parse().ok());
-    headers.extend(host.map(|host: HeaderValue| (header::HOST, host)));
+    if let Some(host) = host {
+        headers.insert(header::HOST, host);
+    }
 
     let (inbound, source) = (visit.inbound.clone(), visit.source);
     let stream = Tunnel::open(|far| async move {
@@ -143,6 +145,7 @@ async fn forward(
     let (mut sender, driver) = hyper::client::conn::http1::Builder::new()
         .max_buf_size(BUFFER_BYTES)
         .preserve_header_case(true)
+        .title_case_headers(true)
         .handshake(TokioIo::new(stream))
         .await?;
     // It ends when the answer has been read or dropped.

@@ -105,3 +105,41 @@ impl Url {
         request.header(AUTHORIZATION, format!("Basic {credentials}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn redirects_resolve_and_credentials_stay_with_their_host() {
+        let base = Url::parse("HTTPS://u:p%40@A.example/api/sub?name=東 京#x").unwrap();
+        assert_eq!(base.path_and_query, "/api/sub?name=%E6%9D%B1%20%E4%BA%AC");
+        assert_eq!(
+            base.request().headers_ref().unwrap()[AUTHORIZATION],
+            "Basic dTpwQA=="
+        );
+        for (location, address, path, keeps_user) in [
+            ("/new?a=b:c", "a.example:443", "/new?a=b:c", true),
+            ("list", "a.example:443", "/api/list", true),
+            ("?flag=meta", "a.example:443", "/api/sub?flag=meta", true),
+            ("//b.example?x", "b.example:443", "/?x", false),
+            ("http://[2001:db8::1]:81", "[2001:db8::1]:81", "/", false),
+        ] {
+            let next = base.join(location).unwrap();
+            let found = (
+                &*next.address.to_string(),
+                &*next.path_and_query,
+                next.user.is_some(),
+            );
+            assert_eq!(found, (address, path, keeps_user));
+        }
+        for bad in [
+            "file:///etc/passwd",
+            "ftp://h/",
+            "http://h:99999/",
+            "http:///x",
+        ] {
+            assert!(base.join(bad).is_err(), "{bad}");
+        }
+    }
+}

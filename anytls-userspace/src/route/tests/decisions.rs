@@ -131,7 +131,6 @@ fn a_bad_rule_is_named_with_its_fault() {
         ("SRC-MAC,00:00:5e:00:53,a", "expected a MAC address"),
         ("DST-PORT,443-80,a", "expected ports"),
         ("NETWORK,icmp,a", "expected `tcp` or `udp`"),
-        ("IP-ASN,64496,a", "not supported"),
         ("RULE-SET,ads,a", "no rule provider is named `ads`"),
         ("AND,((NETWORK,tcp),(DST-PORT,1),a", "parentheses"),
         ("NOT,((NETWORK,tcp),(DST-PORT,1)),a", "exactly one"),

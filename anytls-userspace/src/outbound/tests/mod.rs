@@ -1,0 +1,40 @@
+mod groups;
+mod health;
+mod loading;
+
+use std::path::Path;
+
+use super::exit::{Context, Exit};
+use super::table::{Sources, Table};
+use super::*;
+use crate::config;
+
+/// The exits of a file, and its warnings.
+fn load(text: &str) -> Result<(Table, Vec<String>), config::Error> {
+    let config::Loaded {
+        config,
+        mut warnings,
+    } = config::parse(text, Path::new(""))?;
+    let lists = Lists::load(&config, &mut warnings)?;
+    Ok((
+        Table::build(&Sources::new(&config, lists.0), &Table::default()),
+        warnings,
+    ))
+}
+
+/// A file with the nodes `a` to `d`, of which `c` carries no UDP.
+fn file(groups: &str) -> String {
+    let nodes = "['anytls://p@h#a', 'anytls://p@h#b', 'anytls://p@h?udp=0#c', 'anytls://p@h#d']";
+    format!("mixed-port: 1\nproxies: {nodes}\nproxy-groups: [{groups}]\n")
+}
+
+fn members(table: &Table, group: &str) -> String {
+    let names: Vec<_> = table
+        .group(group)
+        .unwrap()
+        .members
+        .iter()
+        .map(Exit::name)
+        .collect();
+    names.join(",")
+}
