@@ -21,6 +21,10 @@ impl Router {
 
         let is_same = fs::metadata(path).is_ok_and(|old| old.len() == bytes.len() as u64)
             && fs::read(path).is_ok_and(|old| old == bytes);
+        // Names take no room in the kernel.
+        if !is_same && behavior != Behavior::Domain {
+            self.try_out((path, bytes))?;
+        }
         // The file's time tells the next run when to download again. Its content spares the flash.
         let written = if is_same {
             File::open(path).and_then(|file| file.set_modified(SystemTime::now()))

@@ -73,7 +73,8 @@ impl Learned {
         Some(fact(name))
     }
 
-    /// Near a limit, forgets the eighth of the addresses that would expire first, and returns them.
+    /// At a limit, forgets the addresses that would expire first, and returns them. They are
+    /// enough to make the search rare, and few enough not to hold up the answer that waits.
     pub fn make_room(&mut self) -> Vec<IpAddr> {
         if self.addresses.len() < MAX_NAMED_ADDRESSES && self.bytes < MAX_BYTES {
             return Vec::new();
@@ -82,8 +83,9 @@ impl Learned {
         let mut order: Vec<_> = (self.iter())
             .map(|(address, names)| (last_expiry(names), address))
             .collect();
-        order.sort_unstable();
-        order.truncate(order.len().div_ceil(8));
+        let last = order.len() / 128;
+        order.select_nth_unstable(last);
+        order.truncate(last + 1);
         for (_, address) in &order {
             let names = self.addresses.remove(address).unwrap_or_default().0;
             self.bytes -= (names.iter().map(|(name, _)| cost(name.as_ref()))).sum::<usize>();

@@ -29,12 +29,16 @@ pub struct List {
     matcher: Matcher,
 }
 
+pub type Candidate<'a> = (&'a Path, &'a [u8]);
+
 pub struct Loader<'a> {
     rules: &'a Rules,
     geosite: Option<GeoFile>,
     geoip: Option<GeoFile>,
     sites: HashMap<Box<str>, Arc<NameSet>>,
     countries: HashMap<Box<str>, (Arc<AddressSet>, bool)>,
+    /// A download on trial, to be read in place of the file that it would replace.
+    pub candidate: Option<Candidate<'a>>,
     pub lists: Vec<List>,
     pub warnings: Vec<String>,
 }
@@ -57,6 +61,7 @@ impl<'a> Loader<'a> {
             geoip: None,
             sites: HashMap::new(),
             countries: HashMap::new(),
+            candidate: None,
             lists: Vec::new(),
             warnings: Vec::new(),
         }
@@ -199,6 +204,9 @@ impl<'a> Loader<'a> {
             ListSource::File { path, .. } => path,
             ListSource::Http(download) => &download.path,
         };
+        if let Some((_, bytes)) = self.candidate.filter(|(replaced, _)| replaced == path) {
+            return self.parse_list(bytes, provider.behavior);
+        }
         reader::read_file(path, MAX_LIST_BYTES)
             .and_then(|bytes| self.parse_list(&bytes, provider.behavior))
             .map_err(|error| error.prefixed(&format!("{}: ", path.display())))

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::flow::{Client, Fact, Facts, Flow, normal_name};
 use super::kernel::compile;
-use super::loader::{List, Loader, Union};
+use super::loader::{Candidate, List, Loader, Union};
 use super::matcher::{Matcher, Truth};
 use crate::config::{
     Condition, Config, DnsPolicy, Error, Mode, NamePattern, NameServer, Rule, RuleProvider, Rules,
@@ -54,14 +54,19 @@ impl Router {
     /// Reads the categories and lists that the rules name, so it blocks.
     pub fn new(config: &Config) -> Result<Self, Error> {
         let dns_policies = config.dns.service.as_ref().map(|dns| dns.policies.clone());
-        let router = Self::load(config.rules.clone().into(), dns_policies)?;
+        let router = Self::load(config.rules.clone().into(), dns_policies, None)?;
         // Rules that the kernel cannot hold are refused before it is touched.
         compile::unnamed(&router, &Facts::default())?;
         Ok(router.with_mode(config.rules.mode))
     }
 
-    fn load(rules: Arc<Rules>, dns_policies: Option<Arc<[DnsPolicy]>>) -> Result<Self, Error> {
+    fn load(
+        rules: Arc<Rules>,
+        dns_policies: Option<Arc<[DnsPolicy]>>,
+        candidate: Option<Candidate<'_>>,
+    ) -> Result<Self, Error> {
         let mut loader = Loader::new(&rules);
+        loader.candidate = candidate;
         let mut steps = Vec::new();
         let mut next = 0;
         let belong_together = |one: &Rule, other: &Rule| {
@@ -212,11 +217,21 @@ impl Router {
         self.dns_policies.is_some()
     }
 
+    /// Fails if the next start would, with this download in place.
+    pub(super) fn try_out(&self, candidate: Candidate<'_>) -> Result<(), Error> {
+        let router = Self::load(
+            self.config.clone(),
+            self.dns_policies.clone(),
+            Some(candidate),
+        )?;
+        compile::unnamed(&router, &Facts::default()).map(drop)
+    }
+
     pub(super) fn reread(&self) -> Result<Self, Error> {
         Ok(Self {
             mode: self.mode,
             shortcuts: self.shortcuts.clone(),
-            ..Self::load(self.config.clone(), self.dns_policies.clone())?
+            ..Self::load(self.config.clone(), self.dns_policies.clone(), None)?
         })
     }
 

@@ -156,3 +156,20 @@ fn inline_lists_are_checked_like_rules() {
     let error = with("'RULE-SET,l'").unwrap_err();
     assert!(error.starts_with("line 6: rule-providers.l.payload[1]: `RULE-SET,l`"));
 }
+
+#[test]
+fn a_download_too_large_for_the_kernel_does_not_replace_the_copy() {
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("list");
+    let more = "rule-providers: {l: {type: http, behavior: classical, url: 'http://a.example', \
+        path: list}}";
+    let router = router_in(dir.path(), &["RULE-SET,l,REJECT", "MATCH,a"], more).unwrap();
+    let keep = |list: &str| router.keep_list(config::Behavior::Classical, &path, list.as_bytes());
+    assert!(keep("DST-PORT,25").unwrap());
+
+    let pair = |n| format!("AND,((DST-PORT,{n}-9999),(SRC-PORT,{}))", 2 * n);
+    let huge: Vec<_> = (0..1100).map(pair).collect();
+    let error = keep(&huge.join("\n")).unwrap_err().to_string();
+    assert!(error.contains("entries in the kernel"), "{error}");
+    assert_eq!(fs::read_to_string(&path).unwrap(), "DST-PORT,25");
+}
