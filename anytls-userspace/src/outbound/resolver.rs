@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use crate::anytls::{BoxFuture, Resolver};
@@ -16,6 +17,9 @@ use crate::config::{Node, SocketOptions};
 const FRESH_FOR: Duration = Duration::from_secs(10);
 /// How long a lookup may take when its previous answer could serve instead.
 const REFRESH_LIMIT: Duration = Duration::from_secs(1);
+
+/// A lookup holds its thread even when nobody waits for it, and reloads need threads too.
+static SYSTEM_LOOKUPS: Semaphore = Semaphore::const_new(8);
 
 /// Asks the system's resolver.
 pub struct SystemResolver;
@@ -27,7 +31,13 @@ impl Resolver for SystemResolver {
         _: &'a SocketOptions,
     ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
         Box::pin(async move {
-            let found = tokio::net::lookup_host((host, 0)).await?;
+            let turn = SYSTEM_LOOKUPS.acquire().await.map_err(io::Error::other)?;
+            let host = host.to_owned();
+            let look_up = move || {
+                let _turn = turn;
+                (host, 0).to_socket_addrs()
+            };
+            let found = tokio::task::spawn_blocking(look_up).await??;
             Ok(found.map(|address| address.ip()).collect())
         })
     }

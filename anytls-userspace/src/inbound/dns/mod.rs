@@ -69,14 +69,17 @@ impl Inbound {
         source: SocketAddr,
         mut first: Vec<u8>,
     ) -> Option<(Client, Vec<u8>)> {
-        if self.dns.intercepts(source.ip())
-            && let Ok(Some(end)) = timeout(IDLE_LIMIT, read_first(&mut client, &mut first)).await
-            && self.intercept(source.ip(), &first[2..end]).is_some()
-        {
-            (self.converse(client, source.ip(), &first, Entrance::Intercepted)).await;
-            return None;
+        if !self.dns.intercepts(source.ip()) {
+            return Some((client, first));
         }
-        Some((client, first))
+        let read = timeout(IDLE_LIMIT, read_first(&mut client, &mut first)).await;
+        match read.unwrap_or(Ok(None)).ok()? {
+            Some(end) if self.intercept(source.ip(), &first[2..end]).is_some() => {
+                (self.converse(client, source.ip(), &first, Entrance::Intercepted)).await;
+                None
+            }
+            _ => Some((client, first)),
+        }
     }
 
     /// Answers a connection's queries as their answers come, in any order.
@@ -115,14 +118,15 @@ impl Inbound {
 }
 
 /// Reads until `bytes` hold a whole message, and returns its end; `None` if they never will.
-async fn read_first(client: &mut Client, bytes: &mut Vec<u8>) -> Option<usize> {
+async fn read_first(client: &mut Client, bytes: &mut Vec<u8>) -> io::Result<Option<usize>> {
     loop {
-        if let Some(length) = bytes.first_chunk().copied().map(u16::from_be_bytes) {
-            let end = (length <= MAX_QUERY_BYTES).then(|| 2 + usize::from(length))?;
-            if bytes.len() >= end {
-                return Some(end);
+        match bytes.first_chunk().copied().map(u16::from_be_bytes) {
+            Some(length) if length > MAX_QUERY_BYTES => return Ok(None),
+            Some(length) if bytes.len() >= 2 + usize::from(length) => {
+                return Ok(Some(2 + usize::from(length)));
             }
+            _ if client.read_buf(bytes).await? == 0 => return Ok(None),
+            _ => {}
         }
-        client.read_buf(bytes).await.ok().filter(|read| *read > 0)?;
     }
 }

@@ -27,6 +27,8 @@ use held::{Held, Opening};
 const SERVER_LIMIT: usize = 16_384;
 /// Pairs of client and destination whose exit is remembered; others are decided each time.
 const MAX_ROUTES: usize = 8192;
+/// Further ones for pairs with a sniffed name, which could not be decided again.
+const MAX_SNIFFED_ROUTES: usize = 4096;
 const SWEEP: Duration = Duration::from_secs(10);
 
 /// A client and a destination.
@@ -227,7 +229,8 @@ impl<R: Replies> UdpFlows<R> {
                 joined.map(|(association, _)| association)
             }
         };
-        let has_room = self.routes.len() < MAX_ROUTES || self.routes.contains_key(&pair);
+        let limit = MAX_ROUTES + request.name.as_ref().map_or(0, |_| MAX_SNIFFED_ROUTES);
+        let has_room = self.routes.len() < limit || self.routes.contains_key(&pair);
         if has_room && !oversize && (association.is_some() || request.name.is_some()) {
             let route = Route {
                 exit,
@@ -288,8 +291,11 @@ impl<R: Replies> UdpFlows<R> {
         let (now, limit) = (Instant::now(), self.inbound.udp_timeout());
         self.routes.retain(|_, route| {
             route.association.take_if(|it| it.has_ended());
-            let is_of_use = route.association.is_some() || route.sniffed.is_some();
-            is_of_use && now - route.used < limit
+            let (is_carried, is_recent) = (route.association.is_some(), now - route.used < limit);
+            match route.sniffed {
+                Some(_) => is_carried || is_recent,
+                None => is_carried && is_recent,
+            }
         });
         self.associations
             .retain(|_, association| !association.has_ended());
