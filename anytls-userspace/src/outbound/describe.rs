@@ -92,9 +92,20 @@ impl Outbounds {
             udp: config.udp && node.is_none_or(|node| node.udp),
             hidden: config.hidden,
             icon: config.icon.clone(),
-            url: group.page().map(|page| page.url.expose().into()),
+            url: group
+                .page()
+                .map(|page| without_credentials(page.url.expose())),
         }
     }
+}
+
+fn without_credentials(url: &str) -> String {
+    let (scheme, rest) = url.split_once("://").unwrap_or_default();
+    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
+    format!(
+        "{scheme}://{}",
+        &rest[authority.rfind('@').map_or(0, |at| at + 1)..]
+    )
 }
 
 fn describe_node(node: &NodeExit, provider: Option<&Arc<Provider>>) -> NodeInfo {

@@ -127,6 +127,12 @@ impl Provider {
         if is_download && self.config == old.config {
             return old.clone();
         }
+        if let (NodeSource::Http(new), NodeSource::Http(old)) =
+            (&self.config.source, &old.config.source)
+        {
+            // A copy that came from another URL must not pass for this one's.
+            self.state.lock().on_disk &= new.url == old.url;
+        }
         // Nodes that may still work are better than none, unless the user has since filtered them.
         let is_inline = matches!(self.config.source, NodeSource::Inline(_));
         if !is_inline

@@ -109,7 +109,7 @@ fn provider(more: &str) -> String {
 
 fn start(lab: &Lab, yaml: &str) -> Gateway {
     lab.spawn_gateway(yaml, |command| {
-        _ = command.env("SSL_CERT_FILE", lab.ca.path())
+        _ = command.env("SSL_CERT_FILE", lab.ca.path());
     })
     .ready()
 }
@@ -235,6 +235,11 @@ fn a_download_goes_through_a_node_when_told_to_or_when_the_site_is_blocked() {
         .reload(&config(&[server.node()], &provider("")))
         .unwrap();
     gateway.wait_log("now has 2 nodes");
+
+    panel.serve("200 OK", links(&server, 3));
+    let moved = provider("interval: 0").replace("token-hunter2", "another");
+    gateway.reload(&config(&[server.node()], &moved)).unwrap();
+    gateway.wait_log("now has 3 nodes");
 }
 
 #[test]
@@ -277,7 +282,9 @@ fn two_hundred_updates_under_traffic_leave_nothing_behind() {
         done.store(true, Ordering::Relaxed);
         updated.unwrap();
     });
-    open.iter_mut().for_each(|flow| echo_on(flow, 64).unwrap());
+    for flow in &mut open {
+        echo_on(flow, 64).unwrap();
+    }
     drop(open);
     (0..2).for_each(|_| lab.lan.download(ORIGIN.v4, 1).unwrap());
     gateway.wait_stat("active_streams", 0);

@@ -1,6 +1,6 @@
 //! The `proxies` list of a Clash or mihomo file.
 
-use super::Collector;
+use super::{Collector, MAX_ENTRIES, too_many_entries};
 use crate::config::Error;
 use crate::config::reader::{Document, Value};
 
@@ -15,6 +15,9 @@ pub fn is_heading(line: &str) -> bool {
 /// such a file is groups and rules, and a syntax error then costs one node.
 pub fn read(text: &str, collector: &mut Collector<'_>) -> Result<(), Error> {
     let entries = split(text);
+    if entries.len() > MAX_ENTRIES {
+        return Err(too_many_entries());
+    }
     let lone = || entries.iter().map(|entry| Document::parse(entry));
     let needs_whole =
         |(entry, parsed): (&&str, Result<Document, Error>)| parsed.is_err() && entry.contains('*');
@@ -71,6 +74,9 @@ fn split(text: &str) -> Vec<&str> {
             break;
         }
         end += line.len();
+        if starts.len() > MAX_ENTRIES {
+            break;
+        }
     }
     starts.push(end);
     starts

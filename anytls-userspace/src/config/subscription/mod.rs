@@ -16,7 +16,9 @@ pub use overrides::Overrides;
 use super::reader::{self, Table};
 use super::{Error, Filter, Node, NodeDefaults, NodeReader, Origin, Warnings, groups};
 
-pub const MAX_NODES: usize = 10_000;
+const MAX_NODES: usize = 10_000;
+/// Usable or not.
+const MAX_ENTRIES: usize = 4 * MAX_NODES;
 const MAX_NAME: usize = 200;
 const MAX_REASONS: usize = 16;
 /// A provider does not know how little memory a router has.
@@ -209,6 +211,10 @@ impl<'a> Collector<'a> {
         }
         Ok(())
     }
+}
+
+fn too_many_entries() -> Error {
+    Error::new("the list holds too many values")
 }
 
 fn starts_with_scheme(line: &str) -> bool {

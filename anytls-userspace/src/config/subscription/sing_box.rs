@@ -5,7 +5,7 @@ use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Collector;
+use super::{Collector, MAX_ENTRIES, too_many_entries};
 use crate::config::reader::Document;
 use crate::config::{Error, Node, Trust};
 
@@ -46,6 +46,11 @@ struct Outbound {
 }
 
 pub fn read(text: &str, collector: &mut Collector<'_>) -> Result<(), Error> {
+    // Each takes many times its own size once it is parsed.
+    let count = |signs: &[u8]| text.bytes().filter(|byte| signs.contains(byte)).count();
+    if count(b"{") > MAX_ENTRIES || count(b",[") > 4 * MAX_ENTRIES {
+        return Err(too_many_entries());
+    }
     // The parser's own words may repeat a password.
     let file: File = serde_json::from_slice(&strict(text)).map_err(|error| {
         Error::new("this is not valid sing-box JSON")
@@ -96,10 +101,11 @@ fn strict(text: &str) -> Vec<u8> {
 impl From<Value> for Outbound {
     fn from(entry: Value) -> Self {
         let kind = entry["type"].as_str();
-        let is_server = !matches!(
-            kind,
-            Some("selector" | "urltest" | "direct" | "block" | "dns")
-        );
+        let is_server = entry.is_object()
+            && !matches!(
+                kind,
+                Some("selector" | "urltest" | "direct" | "block" | "dns")
+            );
         Self {
             keys: is_server.then(|| translate(&entry)),
             certificate: text(&entry, "/tls/certificate", "\n"),

@@ -164,6 +164,12 @@ fn filters_see_the_providers_names_and_overrides_win() {
 fn a_list_has_a_limit() {
     let list = parse("anytls://p@h\n".repeat(MAX_NODES + 2)).unwrap();
     assert_eq!((list.nodes.len(), list.skipped[0].1), (MAX_NODES, 2));
+    for flood in [
+        format!(r#"{{"outbounds": [{}0]}}"#, "0,".repeat(200_000)),
+        format!("proxies:\n{}", "- x\n".repeat(200_000)),
+    ] {
+        assert_eq!(parse(flood), Err(too_many_entries()));
+    }
 }
 
 #[test]

@@ -44,7 +44,7 @@ impl Bench {
 
     fn answer(&mut self, node: &str, milliseconds: u64) {
         self.change(node, |health, now| {
-            health.answer(now, Duration::from_millis(milliseconds))
+            health.answer(now, Duration::from_millis(milliseconds));
         });
     }
 
@@ -110,7 +110,7 @@ fn a_failing_page_demotes_a_node_but_never_below_direct() {
     let page = bench.table.group("g").unwrap().page().unwrap().clone();
     for (node, expected) in [("a", "b"), ("b", "a")] {
         bench.change(node, |health, now| {
-            health.read_page(now, &page, Err("blocked".into()))
+            health.read_page(now, &page, Err("blocked".into()));
         });
         assert_eq!(bench.pick(), expected);
     }
