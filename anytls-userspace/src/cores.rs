@@ -10,6 +10,7 @@ use std::task::Poll;
 
 use tokio::runtime::{Builder, Handle};
 
+use crate::socket;
 use crate::stats::{Gauge, Share};
 
 /// Routers have no more cores, and each thread costs memory.
@@ -115,7 +116,10 @@ impl BulkThread {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let handle = runtime.handle().clone();
         let thread = std::thread::Builder::new().name("anytls-bulk".into());
-        thread.spawn(move || runtime.block_on(pending::<()>()))?;
+        thread.spawn(move || {
+            socket::prefer_batches();
+            runtime.block_on(pending::<()>());
+        })?;
         Ok(Self {
             runtime: handle,
             tasks: Gauge::default(),

@@ -1,6 +1,6 @@
 //! Sockets in the host's namespace: how they are opened, and what the kernel knows about them.
 
-#![expect(unsafe_code, reason = "no crate wraps TCP_INFO and SIOCOUTQ")]
+#![expect(unsafe_code, reason = "no crate wraps these calls")]
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -41,6 +41,20 @@ pub fn register_here(stream: &mut TcpStream) {
     let copy = stream.as_fd().try_clone_to_owned();
     if let Ok(registered) = copy.and_then(|copy| TcpStream::from_std(copy.into())) {
         *stream = registered;
+    }
+}
+
+/// Keeps each arriving packet from making the calling thread preempt another. With a core free
+/// nothing changes; on a busy CPU the thread wakes less often and finds more to read.
+pub fn prefer_batches() {
+    // SAFETY: all zeros is a valid `sched_param`, and the call only reads it. A failure is harmless.
+    unsafe {
+        let parameters: libc::sched_param = std::mem::zeroed();
+        libc::pthread_setschedparam(
+            libc::pthread_self(),
+            libc::SCHED_BATCH,
+            &raw const parameters,
+        );
     }
 }
 

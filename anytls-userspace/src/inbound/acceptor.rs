@@ -35,8 +35,11 @@ impl Acceptor {
     pub fn new(listener: TcpListener) -> io::Result<Self> {
         let listener = Socket::from(listener);
         listener.set_nonblocking(true)?;
-        // Accepted sockets inherit this, which saves each flow the call.
+        // Accepted sockets inherit these, which saves each flow the calls.
         listener.set_tcp_notsent_lowat(UNSENT_LIMIT)?;
+        listener.set_tcp_quickack(false)?;
+        // A router may default to BBR for its WAN's sake; on a LAN its pacing timers only cost CPU.
+        let _ = listener.set_tcp_congestion(b"cubic");
         Ok(Self {
             listener: readable(listener)?,
             reserve: reserve(),

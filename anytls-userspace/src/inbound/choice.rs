@@ -104,7 +104,8 @@ impl Inbound {
         request: &Request,
         question: impl FnOnce(&Router, route::Flow<'_>) -> T,
     ) -> T {
-        let datapath = self.datapath.as_ref();
+        let router = self.routing.router();
+        let datapath = self.datapath.as_ref().filter(|_| router.has_device_rules());
         let device = datapath.and_then(|datapath| datapath.client(request.source.ip()));
         let flow = route::Flow {
             network: request.network,
@@ -115,6 +116,6 @@ impl Inbound {
             port: request.port,
             name: request.name.as_deref(),
         };
-        question(&self.routing.router(), flow)
+        question(&router, flow)
     }
 }

@@ -1,6 +1,8 @@
 //! A client's TCP connection, as the local end of a flow.
 
+use std::future::poll_fn;
 use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -9,6 +11,9 @@ use tokio::net::TcpStream;
 
 use crate::anytls::{Endpoint, Spliced};
 use crate::socket;
+
+/// Holds a post-quantum ClientHello.
+pub const FIRST_READ: usize = 4096;
 
 /// Resets the connection when dropped, unless its flow has ended cleanly.
 pub struct Client {
@@ -22,6 +27,18 @@ impl Client {
             stream,
             clean: false,
         }
+    }
+
+    /// Waits for bytes or for the end of input, holding no buffer meanwhile.
+    pub async fn read_first(&mut self, first: &mut Vec<u8>) -> io::Result<()> {
+        poll_fn(|cx| {
+            let mut space = [MaybeUninit::uninit(); FIRST_READ];
+            let mut space = ReadBuf::uninit(&mut space);
+            let read = Pin::new(&mut self.stream).poll_read(cx, &mut space);
+            first.extend_from_slice(space.filled());
+            read
+        })
+        .await
     }
 }
 

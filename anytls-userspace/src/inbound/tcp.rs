@@ -5,19 +5,21 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::timeout;
 use tracing::debug;
 
 use super::acceptor::{Accepted, Acceptor};
 use super::choice::Request;
-use super::client::Client;
+use super::client::{Client, FIRST_READ};
 use super::{Inbound, dns, sniffing};
 use crate::anytls::wire::address::Address;
 use crate::anytls::{Endpoint, Error, Failure, Flow};
 use crate::config::Network;
 use crate::flows::Door;
 
-/// Holds a post-quantum ClientHello.
-const FIRST_READ: usize = 4096;
+/// A client's first bytes follow its handshake closely, and are worth this wait: they share one
+/// write with the stream's opening. A server that speaks first is heard that much later.
+const FIRST_WAIT: Duration = Duration::from_millis(1);
 const RELOAD_GAP: Duration = Duration::from_millis(50);
 
 pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
@@ -34,6 +36,11 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
                 Ok(opened) => opened,
                 Err(error) => return debug!("tcp from {source}: {error}"),
             };
+            if first.is_empty()
+                && let Ok(Err(error)) = timeout(FIRST_WAIT, client.read_first(&mut first)).await
+            {
+                return debug!("tcp from {source}: {error}");
+            }
             if destination.port() == dns::PORT {
                 match Box::pin(shared.intercept_stream(client, source, first)).await {
                     Some(back) => (client, first) = back,
@@ -49,7 +56,7 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
 /// Returns the client, where it was going, and the bytes that it has sent already.
 fn open(mut stream: std::net::TcpStream) -> io::Result<(Client, SocketAddr, Vec<u8>)> {
     let local = stream.local_addr()?;
-    // Bytes that are here now can share one write with the stream's opening.
+    // Before tokio has the socket, which would not try until the next turn of its loop.
     let mut first = [0; FIRST_READ];
     let length = match stream.read(&mut first) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,

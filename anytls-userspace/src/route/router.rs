@@ -29,6 +29,7 @@ pub struct Router {
     mode: Mode,
     pub(super) shortcuts: Arc<Shortcuts>,
     has_name_rules: bool,
+    has_device_rules: bool,
     /// `None` unless the daemon answers DNS queries.
     pub(super) dns_policies: Option<Arc<[DnsPolicy]>>,
     /// One for each policy.
@@ -86,9 +87,12 @@ impl Router {
             });
             next += run.len();
         }
-        let mut has_name_rules = false;
+        let (mut has_name_rules, mut has_device_rules) = (false, false);
         for step in &steps {
-            let mut visit = |test: &Matcher| has_name_rules |= matches!(test, Matcher::Names(_));
+            let mut visit = |test: &Matcher| {
+                has_name_rules |= matches!(test, Matcher::Names(_));
+                has_device_rules |= matches!(test, Matcher::Mac(_) | Matcher::Interface(_));
+            };
             step.matcher.for_each_test(&mut visit);
         }
         let dns_matchers = dns_policies
@@ -107,6 +111,7 @@ impl Router {
             mode: Mode::Rule,
             shortcuts: Arc::default(),
             has_name_rules,
+            has_device_rules,
             dns_policies,
             config: rules,
         })
@@ -150,6 +155,11 @@ impl Router {
     /// If not, [`Self::depends_on_name`] is false for every flow.
     pub fn has_name_rules(&self) -> bool {
         self.has_name_rules
+    }
+
+    /// If not, a flow's `mac` and `interface` need not be looked up.
+    pub fn has_device_rules(&self) -> bool {
+        self.has_device_rules
     }
 
     /// Whether some name could change the flow's target. If not, sniffing is pointless.

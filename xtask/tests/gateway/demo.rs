@@ -7,7 +7,9 @@ use xtask::lab::*;
 use xtask::shell;
 
 fn demo(host: &Host) -> Command {
-    let mut demo = host.command(env!("CARGO_BIN_EXE_xtask"));
+    // A shell makes its background jobs ignore SIGINT, and the tests may be one.
+    let mut demo = host.command("env");
+    demo.args(["--default-signal=INT", env!("CARGO_BIN_EXE_xtask")]);
     demo.arg("demo").env(BINARY_VARIABLE, gateway_binary());
     demo
 }
