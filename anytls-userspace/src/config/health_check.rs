@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::reader::{Table, Value};
-use super::{Error, Secret, rule_providers};
+use super::{Error, Secret, source};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthCheck {
@@ -43,7 +43,7 @@ impl HealthCheck {
         let url = table
             .get("url")
             .filter(|url| url.word().is_ok() || url.text().is_err());
-        let url = url.map(rule_providers::url).transpose()?;
+        let url = url.map(source::url).transpose()?;
         let expected = table.read("expected-status", statuses)?.unwrap_or_default();
         let interval = table.read("interval", |value| value.seconds(0..=365 * 86_400))?;
         let interval = interval.filter(|interval| !interval.is_zero());

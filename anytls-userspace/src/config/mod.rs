@@ -21,6 +21,7 @@ pub mod reader;
 mod rule;
 mod rule_providers;
 mod rules;
+mod source;
 mod subscription;
 #[cfg(test)]
 mod tests;
@@ -43,11 +44,12 @@ pub use name_pattern::NamePattern;
 pub use name_server::{NameServer, Protocol, Remote};
 pub use node::{IpVersion, Node, PoolOptions, Secret, SocketOptions, TlsOptions, Trust};
 pub use proxies::{NodeDefaults, NodeReader, Origin};
-pub use proxy_providers::{NodeSource, ProxyProvider, Subscription};
+pub use proxy_providers::{NodeSource, ProxyProvider};
 use reader::{Document, Value};
 pub use rule::{Mode, Rule, Target};
-pub use rule_providers::{Behavior, ListDownload, ListSource, MAX_LIST_BYTES, RuleProvider};
+pub use rule_providers::{Behavior, ListSource, MAX_LIST_BYTES, RuleProvider};
 pub use rules::Rules;
+pub use source::Download;
 pub use subscription::NodeList;
 
 #[derive(Clone, Debug, PartialEq)]

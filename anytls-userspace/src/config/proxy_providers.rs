@@ -4,16 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use md5::{Digest, Md5};
-
 use super::reader::{self, Table, Value};
+use super::source::{self, Download, SourceKeys};
 use super::subscription::{Collector, NodeList, Overrides, Preparation};
-use super::{
-    Error, HealthCheck, NodeDefaults, Origin, Secret, Target, Warnings, quote, rule_providers,
-};
+use super::{Error, HealthCheck, NodeDefaults, Origin, Target, Warnings, quote};
 
 const MAX_PROVIDERS: usize = 64;
-const DAY: Duration = Duration::from_hours(24);
 const FILE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,19 +29,7 @@ pub enum NodeSource {
         /// How often to look whether it has changed.
         interval: Duration,
     },
-    Http(Subscription),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Subscription {
-    pub url: Secret,
-    /// The last good copy.
-    pub path: PathBuf,
-    /// `None` to download it only while there is no copy.
-    pub interval: Option<Duration>,
-    pub proxy: Option<Target>,
-    pub headers: Vec<(String, Secret)>,
-    pub size_limit: usize,
+    Http(Download),
 }
 
 pub(super) fn read(
@@ -83,7 +67,7 @@ pub(super) fn read(
 
 fn clash(one: &ProxyProvider, other: &ProxyProvider) -> bool {
     matches!((&one.source, &other.source), (NodeSource::Http(one), NodeSource::Http(other))
-        if one.path == other.path && one.url != other.url)
+        if one.clashes_with(other))
 }
 
 fn health_check(value: Value<'_>) -> Result<Option<HealthCheck>, Error> {
@@ -103,17 +87,8 @@ fn source(
 ) -> Result<NodeSource, Error> {
     let kind = table.require("type")?;
     let kind = kind.choice(&["http", "file", "inline"].map(|kind| (kind, kind)))?;
-    // Files share these keys between providers through anchors, so each type tolerates them all.
-    let path = table.read("path", |value| Ok(base_dir.join(value.word()?)))?;
-    let interval = table.read("interval", |value| value.seconds(0..=365 * 86_400))?;
+    let keys = SourceKeys::read(table, base_dir, target)?;
     let url = table.get("url");
-    let proxy = table.read("proxy", |value| {
-        target(value.word()?).map_err(|error| value.place(error))
-    })?;
-    let headers = table
-        .read("header", rule_providers::headers)?
-        .unwrap_or_default();
-    let size_limit = table.read("size-limit", |value| value.number(0..=usize::MAX))?;
     let payload = table.get("payload");
     Ok(match kind {
         "inline" => {
@@ -127,23 +102,15 @@ fn source(
             NodeSource::Inline(collector.finish())
         }
         "file" => NodeSource::File {
-            path: path.ok_or_else(|| table.missing("path"))?,
-            interval: interval
+            path: keys.path.ok_or_else(|| table.missing("path"))?,
+            interval: keys
+                .interval
                 .filter(|it| !it.is_zero())
                 .map_or(FILE_INTERVAL, |it| it.min(FILE_INTERVAL)),
         },
         _ => {
-            let url = rule_providers::url(url.ok_or_else(|| table.missing("url"))?)?;
-            let file = format!("proxies/{:x}", Md5::digest(url.expose()));
-            let size_limit = size_limit.filter(|limit| (1..reader::MAX_BYTES).contains(limit));
-            NodeSource::Http(Subscription {
-                url,
-                path: path.unwrap_or_else(|| base_dir.join(file)),
-                interval: Some(interval.unwrap_or(DAY)).filter(|interval| !interval.is_zero()),
-                proxy,
-                headers,
-                size_limit: size_limit.unwrap_or(reader::MAX_BYTES),
-            })
+            let url = source::url(url.ok_or_else(|| table.missing("url"))?)?;
+            NodeSource::Http(keys.download(url, &base_dir.join("proxies"), reader::MAX_BYTES))
         }
     })
 }

@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use md5::{Digest, Md5};
-
 use super::reader::{Table, Value};
-use super::{Condition, End, Error, NamePattern, Secret, Target, Warnings, quote, rules};
+use super::source::{self, Download, SourceKeys};
+use super::{Condition, End, Error, NamePattern, Secret, Warnings, quote, rules};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RuleProvider {
@@ -32,20 +31,7 @@ pub enum ListSource {
         /// How often to look whether it has changed.
         interval: Option<Duration>,
     },
-    Http(ListDownload),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct ListDownload {
-    pub url: Secret,
-    /// The last good copy.
-    pub path: PathBuf,
-    /// `None` to download it only once.
-    pub interval: Option<Duration>,
-    /// The node or group to download through. By default the rules choose.
-    pub proxy: Option<Target>,
-    pub headers: Vec<(String, Secret)>,
-    pub size_limit: usize,
+    Http(Download),
 }
 
 impl Behavior {
@@ -66,7 +52,6 @@ impl Behavior {
 
 pub const MAX_LIST_BYTES: usize = 32 << 20;
 const MAX_PROVIDERS: usize = 256;
-const DAY: Duration = Duration::from_hours(24);
 
 pub(super) fn read(
     section: Value<'_>,
@@ -91,7 +76,7 @@ pub(super) fn read(
 
 fn clash(one: &RuleProvider, other: &RuleProvider) -> bool {
     matches!((&one.source, &other.source), (ListSource::Http(one), ListSource::Http(other))
-        if one.path == other.path && one.url != other.url)
+        if one.clashes_with(other))
 }
 
 fn provider(
@@ -108,15 +93,8 @@ fn provider(
         ("ipcidr", Behavior::IpCidr),
         ("classical", Behavior::Classical),
     ])?;
-    // Files share these keys between providers through anchors, so each type tolerates them all.
-    let mut path = table.read("path", |value| Ok(base_dir.join(value.word()?)))?;
-    let interval = table.read("interval", |value| value.seconds(0..=365 * 86_400))?;
-    let mut url = table.read("url", url)?;
-    let proxy = table.read("proxy", |value| {
-        rules::target(value.word()?, proxies).map_err(|error| value.place(error))
-    })?;
-    let headers = table.read("header", headers)?.unwrap_or_default();
-    let size_limit = table.read("size-limit", |value| value.number(0..=usize::MAX))?;
+    let mut keys = SourceKeys::read(&mut table, base_dir, &|name| rules::target(name, proxies))?;
+    let mut url = table.read("url", source::url)?;
     let payload = table.get("payload");
     // The content itself tells text from YAML.
     if let Some(format) = table.get("format")
@@ -130,7 +108,7 @@ fn provider(
             return Err(error.fix("use the `.list` or `.yaml` file that is published beside it"));
         };
         url = Some(Secret::new(format!("{stem}.list")));
-        path = path.map(|path| path.with_added_extension("list"));
+        keys.path = keys.path.map(|path| path.with_added_extension("list"));
         warnings.lacking(
             name,
             "`mrs` cannot be read, so the `.list` file beside it is downloaded instead",
@@ -140,21 +118,12 @@ fn provider(
     let source = match kind {
         "inline" => ListSource::Inline(inline(payload, behavior)?),
         "file" => ListSource::File {
-            path: path.ok_or_else(|| table.missing("path"))?,
-            interval: interval.filter(|interval| !interval.is_zero()),
+            path: keys.path.ok_or_else(|| table.missing("path"))?,
+            interval: keys.interval.filter(|interval| !interval.is_zero()),
         },
         _ => {
             let url = url.ok_or_else(|| table.missing("url"))?;
-            let file = format!("rules/{:x}", Md5::digest(url.expose()));
-            let size_limit = size_limit.filter(|limit| (1..MAX_LIST_BYTES).contains(limit));
-            ListSource::Http(ListDownload {
-                url,
-                path: path.unwrap_or_else(|| base_dir.join(file)),
-                interval: Some(interval.unwrap_or(DAY)).filter(|interval| !interval.is_zero()),
-                proxy,
-                headers,
-                size_limit: size_limit.unwrap_or(MAX_LIST_BYTES),
-            })
+            ListSource::Http(keys.download(url, &base_dir.join("rules"), MAX_LIST_BYTES))
         }
     };
     table.finish()?;
@@ -173,27 +142,4 @@ fn inline(payload: Option<Value<'_>>, behavior: Behavior) -> Result<Vec<Conditio
         behavior.parse(text).map_err(blame)
     };
     entries.map(parse).collect()
-}
-
-pub(super) fn url(value: Value<'_>) -> Result<Secret, Error> {
-    let url = value.word()?;
-    let scheme = url.split_once("://").map(|(scheme, _)| scheme);
-    match scheme.map(str::to_ascii_lowercase).as_deref() {
-        Some("http" | "https") => Ok(Secret::new(url)),
-        _ => Err(value.error("expected a URL that starts with https:// or http://")),
-    }
-}
-
-pub(super) fn headers(value: Value<'_>) -> Result<Vec<(String, Secret)>, Error> {
-    let mut headers = Vec::new();
-    for (name, values) in value.table()?.entries() {
-        for value in values.list()? {
-            let is_token = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-            if !name.bytes().all(is_token) || value.word()?.contains(char::is_control) {
-                return Err(value.error("expected a header's name and one line of text"));
-            }
-            headers.push((name.to_owned(), Secret::new(value.word()?)));
-        }
-    }
-    Ok(headers)
 }

@@ -7,7 +7,7 @@ use tokio::task::spawn_blocking;
 
 use super::Gateway;
 use crate::anytls::wire::address::Address;
-use crate::config::{Behavior, ListDownload, ListSource, Network, Target};
+use crate::config::{Behavior, Download, ListSource, Network, Target};
 use crate::datapath::is_never_public;
 use crate::outbound::Outbounds;
 use crate::outbound::http::{self, Get, Url};
@@ -25,7 +25,7 @@ impl Gateway {
     }
 
     /// Returns whether the last good copy has changed.
-    pub async fn download_list(&self, list: &ListDownload, behavior: Behavior) -> Result<bool> {
+    pub async fn download_list(&self, list: &Download, behavior: Behavior) -> Result<bool> {
         let router = self.routing.router();
         let via = match &list.proxy {
             Some(target) => target.clone(),

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::Quota;
 use super::table::{Sources, Table};
 use crate::config::{
-    Config, Error, Node, NodeList, NodeSource, ProxyProvider, Subscription, quote, reader,
+    Config, Download, Error, Node, NodeList, NodeSource, ProxyProvider, quote, reader,
 };
 
 pub struct Provider {
@@ -92,7 +92,7 @@ impl Provider {
         match &config.source {
             NodeSource::Inline(list) => state.list = Arc::new(list.clone()),
             NodeSource::Http(subscription) if !subscription.path.exists() => {}
-            NodeSource::Http(Subscription { path, .. }) | NodeSource::File { path, .. } => {
+            NodeSource::Http(Download { path, .. }) | NodeSource::File { path, .. } => {
                 state.stamp = stamp(path);
                 match read(&config, path) {
                     Ok(list) => {

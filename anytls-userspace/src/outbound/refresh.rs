@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::http::{self, Get};
 use super::provider::{self, Provider};
 use super::{Outbounds, Quota};
-use crate::config::{NodeList, NodeSource, Subscription, Target};
+use crate::config::{Download, NodeList, NodeSource, Target};
 use crate::file;
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
@@ -27,7 +27,7 @@ impl Outbounds {
                     let _ = self.update(&provider).await;
                 }
             },
-            NodeSource::Http(Subscription { interval, .. }) => {
+            NodeSource::Http(Download { interval, .. }) => {
                 // The copy's age says nothing: it is written only when it changes.
                 let mut wanted = interval.is_some() || !provider.state.lock().on_disk;
                 while wanted {
@@ -93,7 +93,7 @@ impl Outbounds {
     async fn download(
         self: &Arc<Self>,
         provider: &Provider,
-        subscription: &Subscription,
+        subscription: &Download,
     ) -> Result<Vec<u8>, String> {
         let get = |via| Get {
             url: &subscription.url,
@@ -137,7 +137,7 @@ impl Outbounds {
         };
         let old = provider.list();
         let changed = list != *old;
-        if let NodeSource::Http(Subscription { path, .. }) = &config.source
+        if let NodeSource::Http(Download { path, .. }) = &config.source
             && (changed || !provider.state.lock().on_disk || !path.exists())
         {
             let is_same = std::fs::read(path).is_ok_and(|saved| saved == body);

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Map, json};
 use tokio::task::spawn_blocking;
 
-use crate::config::{Behavior, ListDownload, ListSource};
+use crate::config::{Behavior, Download, ListSource};
 use crate::control::Gateway;
 use crate::control::http::reply::{self, Problem, Reply};
 use crate::route::Routing;
@@ -44,7 +44,7 @@ pub fn providers(gateway: &Gateway) -> Reply {
         let (vehicle, path) = match &provider.source {
             ListSource::Inline(_) => ("Inline", None),
             ListSource::File { path, .. } => ("File", Some(path)),
-            ListSource::Http(ListDownload { path, .. }) => ("HTTP", Some(path)),
+            ListSource::Http(Download { path, .. }) => ("HTTP", Some(path)),
         };
         let written = path.and_then(|path| path.metadata().ok()?.modified().ok());
         let shown = json!({
