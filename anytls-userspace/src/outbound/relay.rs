@@ -37,7 +37,7 @@ impl Outbounds {
             Err(error) => return Err(undelivered(error, flow)),
         };
         // Boxed, so that the flows that need no second try hold no room for one.
-        let next = match self.try_once(&attempt, flow).await {
+        let next = match self.try_once(&attempt, flow, affinity).await {
             Ok(()) => return Ok(()),
             Err(failure) => Box::pin(self.fail_over(name, affinity, attempt, failure)),
         };
@@ -92,7 +92,7 @@ impl Outbounds {
                     Err(error) => return Err(undelivered(error, flow)),
                 };
             }
-            failure = match self.try_once(&attempt, flow).await {
+            failure = match self.try_once(&attempt, flow, affinity).await {
                 Ok(()) => return Ok(()),
                 Err(failure) => failure,
             };
@@ -152,9 +152,16 @@ impl Outbounds {
         }
     }
 
-    async fn try_once(&self, attempt: &Attempt, flow: Flow) -> Result<(), Failure> {
+    async fn try_once(
+        &self,
+        attempt: &Attempt,
+        flow: Flow,
+        affinity: Affinity<'_>,
+    ) -> Result<(), Failure> {
         let dialer = match &attempt.end {
-            Exit::BuiltIn(target) => return self.built_in.relay(target, flow).await,
+            Exit::BuiltIn(target) => {
+                return self.built_in.relay(target, flow, affinity.source).await;
+            }
             Exit::Node(node) => node.open(&self.dialers),
             Exit::Group(_) => None,
         };

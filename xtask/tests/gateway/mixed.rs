@@ -266,3 +266,18 @@ fn it_runs_without_root_and_its_user_can_steer_it() {
     assert!(gateway.stop().success());
     assert_eq!(gateway.log_lines("WARN"), [""; 0]);
 }
+
+#[test]
+fn only_the_router_itself_reaches_its_loopback_through_the_port() {
+    let lab = Lab::new();
+    let more = "allow-lan: true\nexternal-controller: 127.0.0.1:9090\nrules: ['MATCH,DIRECT']";
+    let _gateway = lab.gateway(&yaml(&lab.server(), more));
+    for host in ["127.0.0.1", "localhost"] {
+        let ask = |from: &Host, proxy: IpAddr| {
+            let (limit, port) = (patience().as_secs(), PROXY.1);
+            from.try_sh(&format!("curl -fsS -m {limit} --noproxy '' -x socks5h://{proxy}:{port} http://{host}:9090/version"))
+        };
+        ask(&lab.router, PROXY.0.into()).unwrap();
+        ask(&lab.lan, ROUTER.v4).unwrap_err();
+    }
+}

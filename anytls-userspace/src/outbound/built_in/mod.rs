@@ -56,11 +56,16 @@ impl BuiltIn {
     }
 
     /// Carries or refuses a flow. Boxed, so that proxied flows do not hold room for it.
-    pub fn relay(&self, target: &Target, mut flow: Flow) -> BoxFuture<'_, Result<(), Failure>> {
+    pub fn relay(
+        &self,
+        target: &Target,
+        mut flow: Flow,
+        client: Option<IpAddr>,
+    ) -> BoxFuture<'_, Result<(), Failure>> {
         let options = self.options.lock().clone();
         match (target, flow.destination.clone()) {
             (Target::Direct, Destination::Tcp(to)) => {
-                Box::pin(async move { tcp::relay(self, &options, &to, flow).await })
+                Box::pin(async move { tcp::relay(self, &options, &to, flow, client).await })
             }
             (Target::Direct, Destination::Udp(first)) => {
                 Box::pin(async move { udp::relay(&self.counters, &options, first, flow).await })

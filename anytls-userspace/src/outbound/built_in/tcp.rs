@@ -1,7 +1,7 @@
 //! TCP straight to its destination.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
@@ -29,12 +29,21 @@ pub async fn relay(
     options: &SocketOptions,
     to: &Address,
     mut flow: Flow,
+    client: Option<IpAddr>,
 ) -> Result<(), Failure> {
     let connected = Box::pin(timeout(CONNECT_LIMIT, connect(exits, options, to))).await;
     let mut remote = match connected.unwrap_or_else(|late| Err(late.into())) {
         Ok(remote) => remote,
         Err(error) => return Err(unreachable(&error, flow)),
     };
+    // Services on loopback, our own controller among them, trust whoever reaches them. Judged by
+    // the connection, since names and 0.0.0.0 lead there too.
+    let is_loopback = |ip: IpAddr| ip.to_canonical().is_loopback();
+    if client.is_some_and(|client| !is_loopback(client))
+        && !remote.peer_addr().is_ok_and(|peer| !is_loopback(peer.ip()))
+    {
+        return Err(failed(Error::Rejected));
+    }
     if let Err(error) = carry(&mut flow, &mut remote).await {
         // Neither end may take a broken flow for a whole one.
         let _ = remote.set_zero_linger();
@@ -63,12 +72,8 @@ async fn connect(exits: &BuiltIn, options: &SocketOptions, to: &Address) -> io::
 }
 
 /// The first connection to any of a name's addresses.
-pub async fn race(
-    found: Vec<std::net::IpAddr>,
-    port: u16,
-    options: &SocketOptions,
-) -> io::Result<TcpStream> {
-    let (v4, v6): (Vec<_>, Vec<_>) = found.into_iter().partition(std::net::IpAddr::is_ipv4);
+pub async fn race(found: Vec<IpAddr>, port: u16, options: &SocketOptions) -> io::Result<TcpStream> {
+    let (v4, v6): (Vec<_>, Vec<_>) = found.into_iter().partition(IpAddr::is_ipv4);
     let in_turn =
         (0..MAX_ADDRESSES).flat_map(|index| v4.get(index).into_iter().chain(v6.get(index)));
     let mut waiting: Vec<_> = in_turn.take(MAX_ADDRESSES).copied().collect();
