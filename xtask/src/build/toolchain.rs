@@ -56,6 +56,13 @@ impl Toolchain {
             remap(shell::root(), "."),
             remap(&cargo_home, "cargo"),
             remap(&self.rust_src, "library"),
+            // Cargo names sources inside the checkout by their relative paths.
+            remap(
+                self.rust_src
+                    .strip_prefix(shell::root())
+                    .unwrap_or(&self.rust_src),
+                "library",
+            ),
         ];
         let mut cargo = shell::cargo();
         cargo
