@@ -18,12 +18,14 @@ impl Suite {
         "interfaces::",
         "neighbours::",
         "packets::",
+        "tables::",
         "vm_only::",
     ]);
     /// Both protocols and families, a crash, and the cases that only guests can run.
     pub const SHORT: Self = Self(&[
         "failure::on_failure_block",
         "packets::fragments",
+        "tables::",
         "vm_only::",
     ]);
     pub const PROTOCOL: Self = Self(&["anytls::"]);
