@@ -21,8 +21,8 @@ MAKE_PATH:=anytls-userspace
 include $(INCLUDE_DIR)/package.mk
 include $(TOPDIR)/feeds/packages/lang/rust/rust-package.mk
 
-# The feed optimises for size, and a router's throughput depends on this program's speed.
-CARGO_PKG_VARS+=CARGO_PROFILE_RELEASE_OPT_LEVEL=3
+# The feed overrides the release profile; these put the checkout's own choices back.
+CARGO_PKG_VARS+=CARGO_PROFILE_RELEASE_OPT_LEVEL=s CARGO_PROFILE_RELEASE_PANIC=abort
 
 # The embedded eBPF object is little-endian.
 define Package/anytls-gateway

@@ -31,7 +31,13 @@ pub fn cargo(subcommand: &str, arch: Arch) -> Result<Command> {
     let zig = install_zig()?;
     let remaps = local_folders()?
         .map(|(folder, name)| format!("--remap-path-prefix={}={name}", folder.display()));
-    let flags = ["-Clink-self-contained=no", "-Ctarget-feature=+crt-static"].map(String::from);
+    let flags = [
+        "-Clink-self-contained=no",
+        "-Ctarget-feature=+crt-static",
+        // A stripped binary that aborts on a panic has no use for them.
+        "-Cforce-unwind-tables=no",
+    ]
+    .map(String::from);
 
     let mut cargo = shell::cargo_through(zig.join("bin/cargo-zigbuild"));
     cargo
