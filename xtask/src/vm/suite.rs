@@ -25,7 +25,6 @@ impl Suite {
     pub const SHORT: Self = Self(&[
         "failure::on_failure_block",
         "packets::fragments",
-        "tables::",
         "vm_only::",
     ]);
     pub const PROTOCOL: Self = Self(&["anytls::"]);
