@@ -46,6 +46,7 @@ pub fn arm() -> Result<Machine> {
             "dash",
             "grep",
             "mount",
+            "netbase",
             "util-linux",
         ];
         packages.extend(
