@@ -117,7 +117,7 @@ impl BulkThread {
         let handle = runtime.handle().clone();
         let thread = std::thread::Builder::new().name("anytls-bulk".into());
         thread.spawn(move || {
-            socket::prefer_batches();
+            socket::hints::prefer_batches();
             runtime.block_on(pending::<()>());
         })?;
         Ok(Self {

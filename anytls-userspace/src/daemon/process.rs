@@ -35,11 +35,9 @@ pub fn allow_all_descriptors() {
 /// Hands freed memory back to the system. musl does so by itself, but glibc keeps every page that
 /// lies below a live allocation, and would stay at its peak for ever.
 #[cfg(target_env = "gnu")]
-#[expect(unsafe_code, reason = "glibc has no other way to ask")]
 pub async fn return_free_memory() {
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(3)).await;
-        // SAFETY: it takes no pointer, locks the heap itself and touches only free pages.
-        unsafe { libc::malloc_trim(0) };
+        crate::socket::hints::trim_heap();
     }
 }

@@ -2,6 +2,8 @@
 
 #![expect(unsafe_code, reason = "no crate wraps these calls")]
 
+pub mod hints;
+
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
@@ -41,20 +43,6 @@ pub fn register_here(stream: &mut TcpStream) {
     let copy = stream.as_fd().try_clone_to_owned();
     if let Ok(registered) = copy.and_then(|copy| TcpStream::from_std(copy.into())) {
         *stream = registered;
-    }
-}
-
-/// Keeps each arriving packet from making the calling thread preempt another. With a core free
-/// nothing changes; on a busy CPU the thread wakes less often and finds more to read.
-pub fn prefer_batches() {
-    // SAFETY: all zeros is a valid `sched_param`, and the call only reads it. A failure is harmless.
-    unsafe {
-        let parameters: libc::sched_param = std::mem::zeroed();
-        libc::pthread_setschedparam(
-            libc::pthread_self(),
-            libc::SCHED_BATCH,
-            &raw const parameters,
-        );
     }
 }
 
