@@ -16,7 +16,10 @@ prepare() {
 	for module in /boot-modules/*; do
 		[ ! -f "$module" ] || insmod "$module" || return
 	done
-	[ ! -d /boot-modules ] || share modules /lib/modules || return
+	if [ -d /boot-modules ]; then
+		# Nothing makes the kernel ask for these two.
+		share modules /lib/modules && modprobe tun && modprobe br_netfilter || return
+	fi
 
 	share root /host &&
 		mount -t proc proc /host/proc &&

@@ -66,7 +66,7 @@ fn datagrams_that_travel_merged_keep_their_boundaries() {
             "gro on rx-udp-gro-forwarding on",
         ),
         (
-            "tx off",
+            "tx-udp-segmentation off tso off",
             "gro on rx-udp-gro-forwarding off rx-gro-list on tx off",
         ),
     ] {
@@ -88,6 +88,10 @@ fn datagrams_that_travel_merged_keep_their_boundaries() {
         assert_served(lan);
         assert_carries_large_packets(lan);
     }
+    // Last, because older kernels merge no datagrams for a device that computes no checksums.
+    lan.sh("ethtool -K eth0 tx off");
+    assert_served(lan);
+    assert_carries_large_packets(lan);
 }
 
 #[test]
