@@ -37,6 +37,7 @@ const THREAD_LIMIT: Duration = Duration::from_millis(200);
 /// Runs in the foreground until SIGTERM or SIGINT.
 pub fn run(config_path: &Path, socket_path: &Path) -> Result<()> {
     process::allow_all_descriptors();
+    let _record_slots = process::reserve_record_slots();
     let runtime = process::runtime().context("cannot start threads")?;
     let outcome = runtime.block_on(serve(config_path, socket_path));
     runtime.shutdown_timeout(THREAD_LIMIT);

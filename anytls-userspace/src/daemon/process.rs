@@ -41,3 +41,16 @@ pub async fn return_free_memory() {
         crate::socket::hints::trim_heap();
     }
 }
+
+/// rustls allocates each record, and musl keeps mapping and unmapping memory of a size of which it
+/// has none in use. While the returned block lives, the slots beside it stay mapped.
+pub fn reserve_record_slots() -> Option<Vec<u8>> {
+    const RECORD: usize = 16 * 1024 + 256;
+    /// musl maps the first fourteen one by one, and only then a group of slots.
+    const BLOCKS: usize = 15;
+    if !cfg!(target_env = "musl") {
+        return None;
+    }
+    let blocks = (0..BLOCKS).map(|_| Vec::with_capacity(RECORD));
+    std::hint::black_box(blocks.collect::<Vec<_>>()).pop()
+}
