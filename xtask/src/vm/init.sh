@@ -16,10 +16,7 @@ prepare() {
 	for module in /boot-modules/*; do
 		[ ! -f "$module" ] || insmod "$module" || return
 	done
-	if [ -d /boot-modules ]; then
-		# Nothing makes the kernel ask for these two.
-		share modules /lib/modules && modprobe tun && modprobe br_netfilter || return
-	fi
+	[ ! -d /boot-modules ] || share modules /lib/modules || return
 
 	share root /host &&
 		mount -t proc proc /host/proc &&

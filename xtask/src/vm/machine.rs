@@ -65,7 +65,9 @@ impl Machine {
         fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
         if let Some(modules) = &self.kernel.modules {
             fs::create_dir(tree.join("boot-modules"))?;
-            let files = modules.files(&["virtio_pci", "9pnet_virtio", "9p"])?;
+            // What the shares need, and two that nothing would make the kernel ask for.
+            let names = ["virtio_pci", "9pnet_virtio", "9p", "tun", "br_netfilter"];
+            let files = modules.files(&names)?;
             for (order, file) in files.iter().enumerate() {
                 let name = file.file_name().unwrap_or_default().display();
                 fs::copy(file, tree.join(format!("boot-modules/{order:02}-{name}")))?;
