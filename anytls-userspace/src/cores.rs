@@ -10,7 +10,7 @@ use std::task::Poll;
 
 use tokio::runtime::{Builder, Handle};
 
-use crate::socket;
+use crate::net::socket;
 use crate::stats::{Gauge, Share};
 
 /// Routers have no more cores, and each thread costs memory.

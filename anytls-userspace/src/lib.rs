@@ -9,13 +9,14 @@ mod daemon;
 mod datapath;
 mod dns;
 mod file;
+mod flow;
 mod flows;
 mod inbound;
 mod logging;
+mod net;
 mod outbound;
 mod route;
 mod sniff;
-mod socket;
 mod stats;
 mod text;
 

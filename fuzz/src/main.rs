@@ -11,6 +11,11 @@ mod dns {
     pub mod checks;
     mod message;
 }
+#[path = "../../anytls-userspace/src/net"]
+mod net {
+    mod address;
+    pub use address::Address;
+}
 #[path = "../../anytls-userspace/src/sniff/mod.rs"]
 mod sniff;
 #[path = "../../anytls-userspace/src/anytls/wire/mod.rs"]

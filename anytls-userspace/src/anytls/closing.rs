@@ -9,9 +9,9 @@ use std::time::Duration;
 use tokio::io::{AsyncWriteExt, ReadBuf};
 use tokio::time::{Instant, timeout};
 
-use super::buffer::{self, Spill};
 use super::session::STALL_LIMIT;
-use super::{Endpoint, Error};
+use crate::flow::buffer::{self, Spill};
+use crate::flow::{Endpoint, Error};
 
 /// How long a client that has received everything gets to close its own side.
 const GRACE: Duration = Duration::from_secs(2);

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use tokio::io::ReadBuf;
 
-use super::buffer::Spill;
 use super::wire::uot::{self, BadAddressType, Parsed};
+use crate::flow::buffer::Spill;
 use crate::stats::Gauge;
 
 /// Bytes that may wait for one stream, and when memory is short. One datagram always fits.

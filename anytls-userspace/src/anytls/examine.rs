@@ -7,11 +7,12 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::Error;
 use super::peer::Peer;
 use super::session::{Event, Handle, Owner, Session};
-use super::transport::{Resolver, TlsConnector, Transport};
+use super::transport::{TlsConnector, Transport};
 use crate::config::Node;
+use crate::flow::Error;
+use crate::net::Resolver;
 use crate::stats::Counters;
 
 /// How long a server that has accepted the authentication without a word gets to hang up.

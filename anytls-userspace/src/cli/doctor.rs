@@ -11,11 +11,14 @@ use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::ConfigFile;
-use crate::anytls::{self, Error, Resolver, Step};
-use crate::config::{Node, Trust};
+use crate::anytls::{self, Step};
+use crate::config::Node;
 use crate::daemon::Setup;
 use crate::datapath::{self, Problem};
 use crate::dns::Bootstrap;
+use crate::flow::Error;
+use crate::net::Resolver;
+use crate::net::tls::Trust;
 use crate::text::Printable;
 
 /// The start of 2026, before this program was written. A router with no battery boots earlier.
@@ -181,7 +184,7 @@ fn check_system(setup: &Result<Setup, crate::config::Error>) -> Vec<Check> {
             .iter()
             .any(|node| node.tls.trust == Trust::SystemRoots)
     });
-    checks.push(match anytls::system_roots() {
+    checks.push(match crate::net::tls::system_roots() {
         Ok(roots) => Check::passed("CA roots", format!("{} found", roots.len())),
         Err(_) if needs_roots => Check::failed(
             "CA roots",

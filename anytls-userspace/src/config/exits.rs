@@ -8,8 +8,8 @@ use super::groups::{self, GroupReader};
 use super::reader::{Table, Value};
 use super::{
     Error, Group, Node, NodeDefaults, NodeReader, Origin, ProxyProvider, Target, Warnings,
+    proxy_providers, quote, rules,
 };
-use super::{proxy_providers, quote, rules};
 
 const MAX_GROUPS: usize = 1024;
 

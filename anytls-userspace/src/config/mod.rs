@@ -42,7 +42,7 @@ pub use lan::Lan;
 pub use mixed::Mixed;
 pub use name_pattern::NamePattern;
 pub use name_server::{NameServer, Protocol, Remote};
-pub use node::{IpVersion, Node, PoolOptions, Secret, SocketOptions, TlsOptions, Trust};
+pub use node::{Node, PoolOptions, Secret};
 pub use proxies::{NodeDefaults, NodeReader, Origin};
 pub use proxy_providers::{NodeSource, ProxyProvider};
 use reader::{Document, Value};

@@ -1,11 +1,12 @@
 //! One AnyTLS server. Two equal nodes can share a pool, which is how a reload keeps sessions.
 
 use std::fmt;
-use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::pki_types::{CertificateDer, ServerName};
+use crate::net::IpVersion;
+use crate::net::socket::SocketOptions;
+use crate::net::tls::TlsOptions;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
@@ -21,25 +22,6 @@ pub struct Node {
     pub tls: TlsOptions,
     pub pool: PoolOptions,
     pub socket: SocketOptions,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TlsOptions {
-    /// Sent as SNI, unless it is an address, and checked against the certificate.
-    pub server_name: ServerName<'static>,
-    pub alpn: Vec<String>,
-    pub trust: Trust,
-}
-
-/// What makes a server's certificate acceptable.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Trust {
-    SystemRoots,
-    /// The certificates of `ca-file`.
-    Roots(Arc<[CertificateDer<'static>]>),
-    /// The SHA-256 of a certificate that the server must present.
-    Pin([u8; 32]),
-    Anything,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,24 +44,6 @@ impl Default for PoolOptions {
             reuse: true,
         }
     }
-}
-
-/// Applied to outgoing sockets, for multi-WAN routers.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct SocketOptions {
-    pub routing_mark: Option<NonZeroU32>,
-    pub interface: Option<String>,
-}
-
-/// Which of a server's addresses to dial.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum IpVersion {
-    #[default]
-    Dual,
-    V4,
-    V6,
-    PreferV4,
-    PreferV6,
 }
 
 /// Text that must never be printed.

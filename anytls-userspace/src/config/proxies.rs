@@ -8,8 +8,10 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 
 use super::reader::{self, Table, Value};
-use super::{Error, Warnings, lan, link, quote};
-use super::{IpVersion, Node, PoolOptions, Secret, SocketOptions, TlsOptions, Trust};
+use super::{Error, Node, PoolOptions, Secret, Warnings, lan, link, quote};
+use crate::net::IpVersion;
+use crate::net::socket::SocketOptions;
+use crate::net::tls::{TlsOptions, Trust};
 
 /// Settings that the top level gives every node and that each node may override.
 #[derive(Clone, Debug, PartialEq, Eq)]

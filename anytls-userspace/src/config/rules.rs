@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::condition::Parts;
 use super::reader::{Table, Value};
-use super::{Condition, Error, Lan, Mode, Rule, RuleProvider, Target, Warnings};
-use super::{closest, quote, rule_providers};
+use super::{
+    Condition, Error, Lan, Mode, Rule, RuleProvider, Target, Warnings, closest, quote,
+    rule_providers,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {

@@ -2,6 +2,7 @@ use std::fmt::Write as _;
 use std::fs;
 
 use super::*;
+use crate::net::tls::Trust;
 
 const LAN: &str = "lan: {interfaces: [br-lan]}\n";
 const NODE: &str = "proxies:\n  - name: a\n    server: a.example\n    port: 443\n";

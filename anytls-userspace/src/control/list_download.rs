@@ -6,11 +6,12 @@ use anyhow::{Context, Result};
 use tokio::task::spawn_blocking;
 
 use super::Gateway;
-use crate::anytls::wire::address::Address;
 use crate::config::{Behavior, Download, ListSource, Network, Target};
 use crate::datapath::is_never_public;
+use crate::net::Address;
+use crate::net::http::Url;
 use crate::outbound::Outbounds;
-use crate::outbound::http::{self, Get, Url};
+use crate::outbound::download::{self, Get};
 use crate::route::{Flow, Router};
 
 impl Gateway {
@@ -41,7 +42,7 @@ impl Gateway {
             headers: &list.headers,
             limit: list.size_limit,
         };
-        let bytes = http::get(&self.outbounds, &get).await?.into_body();
+        let bytes = download::get(&self.outbounds, &get).await?.into_body();
         let path = list.path.clone();
         spawn_blocking(move || router.keep_list(behavior, &path, &bytes)).await?
     }

@@ -38,7 +38,7 @@ pub fn allow_all_descriptors() {
 pub async fn return_free_memory() {
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(3)).await;
-        crate::socket::hints::trim_heap();
+        crate::net::socket::hints::trim_heap();
     }
 }
 

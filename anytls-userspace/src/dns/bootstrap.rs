@@ -14,9 +14,10 @@ use tokio::time::{Instant, timeout};
 use super::TIME_LIMIT;
 use super::message::Question;
 use super::upstream::{Failure, Means, Upstreams};
-use crate::anytls::{BoxFuture, Resolver};
-use crate::config::{self, Config, NameServer, SocketOptions, Target};
-use crate::outbound::{DirectResolver, SystemResolver};
+use crate::config::{self, Config, NameServer, Target};
+use crate::net::socket::SocketOptions;
+use crate::net::{BoxFuture, Resolver, SystemResolver};
+use crate::outbound::DirectResolver;
 
 /// How long a name that went to the system's resolver is expected back.
 const RETURN_TIME: Duration = Duration::from_secs(10);

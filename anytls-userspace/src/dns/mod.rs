@@ -8,7 +8,6 @@ mod loops;
 mod merge;
 mod message;
 mod names;
-mod race;
 mod service;
 mod surroundings;
 #[cfg(test)]
@@ -33,9 +32,10 @@ use self::cache::{Cache, Dated, Key, Scope};
 use self::message::{Answer, Question};
 use self::service::Service;
 use self::upstream::Failure;
-use crate::anytls::{BoxFuture, Resolver};
-use crate::config::{Config, NameServer, SocketOptions, Target};
-use crate::outbound::{DirectResolver, Outbounds, SystemResolver};
+use crate::config::{Config, NameServer, Target};
+use crate::net::socket::SocketOptions;
+use crate::net::{BoxFuture, Resolver, SystemResolver};
+use crate::outbound::{DirectResolver, Outbounds};
 use crate::route::{Client, Routing};
 use crate::stats::Total;
 

@@ -10,10 +10,11 @@ use tokio::time::timeout;
 use super::bootstrap::ServerNames;
 use super::cache::{Cache, Dated, Key, Scope};
 use super::merge::Merger;
-use super::race::race;
 use super::upstream::{self, Failure, Means};
 use super::{Dns, TIME_LIMIT, names};
-use crate::config::{DnsService, NameServer, Remote, SocketOptions, Target};
+use crate::config::{DnsService, NameServer, Remote, Target};
+use crate::net::race;
+use crate::net::socket::SocketOptions;
 
 /// Different questions that may be out at once.
 const MAX_LOOKUPS: usize = 1024;

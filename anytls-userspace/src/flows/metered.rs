@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
 use super::Record;
-use crate::anytls::{Endpoint, Spliced};
+use crate::flow::{Endpoint, Spliced};
 use crate::stats::Counters;
 
 pub struct Metered<E> {

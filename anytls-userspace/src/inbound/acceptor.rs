@@ -13,7 +13,7 @@ use tracing::warn;
 use super::Inbound;
 use super::admission::Pass;
 use crate::datapath::readable;
-use crate::socket::UNSENT_LIMIT;
+use crate::net::socket::UNSENT_LIMIT;
 
 /// Keeps a failure that lasts from spinning.
 const PAUSE: Duration = Duration::from_millis(50);

@@ -4,9 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::{Inbound, dns};
-use crate::anytls::wire::address::Address;
 use crate::config::{Network, Target};
 use crate::flows::{Description, Door, Listed, Matched};
+use crate::net::Address;
 use crate::outbound::Affinity;
 use crate::route::{self, Router};
 

@@ -9,8 +9,8 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::anytls::{Endpoint, Spliced};
-use crate::socket;
+use crate::flow::{Endpoint, Spliced};
+use crate::net::socket;
 
 /// Holds a post-quantum ClientHello.
 pub const FIRST_READ: usize = 4096;

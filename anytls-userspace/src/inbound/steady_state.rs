@@ -13,10 +13,11 @@ use super::client::Client;
 use super::udp::Replies;
 use super::udp::association::{Association, Pushed};
 use crate::anytls::testing::{Mirror, node};
-use crate::anytls::wire::address::Address;
-use crate::anytls::{Destination, Dialer, Endpoint, Flow, Patience};
+use crate::anytls::{Dialer, Patience};
 use crate::config::{Network, PoolOptions};
+use crate::flow::{Destination, Endpoint, Flow};
 use crate::flows::{Description, Door, Flows};
+use crate::net::Address;
 use crate::stats::Counters;
 
 const ROUNDS: u64 = 3000;

@@ -12,10 +12,10 @@ use super::acceptor::{Accepted, Acceptor};
 use super::choice::Request;
 use super::client::{Client, FIRST_READ};
 use super::{Inbound, dns, sniffing};
-use crate::anytls::wire::address::Address;
-use crate::anytls::{Endpoint, Error, Failure, Flow};
 use crate::config::Network;
+use crate::flow::{Endpoint, Error, Failure, Flow};
 use crate::flows::Door;
+use crate::net::Address;
 
 /// A client's first bytes follow its handshake closely, and are worth this wait: they share one
 /// write with the stream's opening. A server that speaks first is heard that much later.

@@ -7,12 +7,13 @@ use tokio::time::{Instant, timeout};
 use tokio_util::either::Either;
 
 use super::exit::{Exit, NodeExit};
-use super::http::{self, Url};
 use super::relay::is_carrying;
 use super::stream::Tunnel;
 use super::{Check, Outbounds, Stream};
-use crate::anytls::{Dialer, Flow, Patience, TlsConnector, examine};
+use crate::anytls::{Dialer, Patience, TlsConnector, examine};
 use crate::config::{Node, Page, Target};
+use crate::flow::Flow;
+use crate::net::http::{self, Url};
 use crate::stats::Counters;
 
 /// What a check asks for.

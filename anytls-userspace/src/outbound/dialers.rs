@@ -90,9 +90,10 @@ impl Dialers {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::anytls::Patience;
     use crate::anytls::testing::{Client, Server, node, pass, port};
-    use crate::anytls::{Error, Patience};
     use crate::config::PoolOptions;
+    use crate::flow::Error;
 
     #[tokio::test(start_paused = true)]
     async fn retired_pools_are_bounded_in_number_and_in_time() {

@@ -15,9 +15,9 @@ use tracing::info;
 use super::Affinity;
 use super::exit::{Context, Exit};
 use super::health::{Standing, Tier};
-use crate::anytls::Destination;
-use crate::anytls::wire::address::Address;
 use crate::config::{Balance, Group, Page, Strategy};
+use crate::flow::Destination;
+use crate::net::Address;
 
 pub struct GroupExit {
     pub config: Arc<Group>,

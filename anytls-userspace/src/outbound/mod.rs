@@ -4,10 +4,10 @@ mod built_in;
 mod check;
 mod describe;
 mod dialers;
+pub mod download;
 mod exit;
 mod group;
 mod health;
-pub mod http;
 mod overview;
 mod provider;
 mod refresh;
@@ -39,13 +39,13 @@ pub use overview::{
 };
 pub use provider::Lists;
 use resolver::NodeAddresses;
-pub use resolver::SystemResolver;
 pub use steer::{Probe, Refusal, TestResult};
 pub use stream::{Stream, Tunnel};
 use table::{Sources, Table};
 
-use crate::anytls::{Dialer, Resolver, TlsConnector};
+use crate::anytls::{Dialer, TlsConnector};
 use crate::config::{Config, Target};
+use crate::net::Resolver;
 use crate::stats::{Counters, Gauge};
 
 pub struct Outbounds {

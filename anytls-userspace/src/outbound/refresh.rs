@@ -7,11 +7,12 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::http::{self, Get};
+use super::download::{self, Get};
 use super::provider::{self, Provider};
 use super::{Outbounds, Quota};
 use crate::config::{Download, NodeList, NodeSource, Target};
 use crate::file;
+use crate::net::http;
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_mins(30);
@@ -107,12 +108,12 @@ impl Outbounds {
             .clone()
             .filter(|_| subscription.proxy.is_none());
         let first = subscription.proxy.as_ref().unwrap_or(&Target::Direct);
-        let answer = match (http::get(self, &get(first)).await, &detour) {
+        let answer = match (download::get(self, &get(first)).await, &detour) {
             // Where a proxy is needed, the provider's own site is often blocked.
             (
                 Err(error @ (http::Error::Io(_) | http::Error::Tls(_) | http::Error::Timeout(_))),
                 Some(detour),
-            ) => http::get(self, &get(detour)).await.or(Err(error)),
+            ) => download::get(self, &get(detour)).await.or(Err(error)),
             (answer, _) => answer,
         };
         let answer = answer.map_err(|error| error.to_string())?;

@@ -9,7 +9,8 @@ use super::exit::{Exit, NodeExit};
 use super::group::Wish;
 use super::health::Tier;
 use super::{Affinity, Outbounds};
-use crate::anytls::{Destination, Dialer, Error, Failure, Flow, Patience};
+use crate::anytls::{Dialer, Patience};
+use crate::flow::{Destination, Error, Failure, Flow};
 
 /// Nodes that get a brief try, before the best one gets the flow's full patience.
 const MAX_BRIEF_TRIES: usize = 4;

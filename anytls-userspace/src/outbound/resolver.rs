@@ -2,46 +2,21 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
-use crate::anytls::{BoxFuture, Resolver};
-use crate::config::{Node, SocketOptions};
+use crate::config::Node;
+use crate::net::socket::SocketOptions;
+use crate::net::{BoxFuture, Resolver};
 
 /// Long enough for a burst of dials to share one lookup, short enough to follow a move.
 const FRESH_FOR: Duration = Duration::from_secs(10);
 /// How long a lookup may take when its previous answer could serve instead.
 const REFRESH_LIMIT: Duration = Duration::from_secs(1);
-
-/// A lookup holds its thread even when nobody waits for it, and reloads need threads too.
-static SYSTEM_LOOKUPS: Semaphore = Semaphore::const_new(8);
-
-/// Asks the system's resolver.
-pub struct SystemResolver;
-
-impl Resolver for SystemResolver {
-    fn resolve<'a>(
-        &'a self,
-        host: &'a str,
-        _: &'a SocketOptions,
-    ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
-        Box::pin(async move {
-            let turn = SYSTEM_LOOKUPS.acquire().await.map_err(io::Error::other)?;
-            let host = host.to_owned();
-            let look_up = move || {
-                let _turn = turn;
-                (host, 0).to_socket_addrs()
-            };
-            let found = tokio::task::spawn_blocking(look_up).await??;
-            Ok(found.map(|address| address.ip()).collect())
-        })
-    }
-}
 
 /// Remembers each name's last answer, which serves on when DNS is down.
 pub struct NodeAddresses {

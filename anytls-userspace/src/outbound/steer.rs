@@ -10,10 +10,10 @@ use tokio::time::timeout;
 use super::Outbounds;
 use super::check::{Trial, milliseconds};
 use super::exit::Exit;
-use super::http::Url;
 use super::table::Table;
-use crate::anytls::Error;
 use crate::config::{HealthCheck, Page, Secret, Strategy, closest, quote};
+use crate::flow::Error;
+use crate::net::http::Url;
 
 /// For all tests together.
 pub(super) const TESTS_AT_ONCE: usize = 16;

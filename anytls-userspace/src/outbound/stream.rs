@@ -15,10 +15,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::built_in::race;
 use super::{Affinity, Outbounds};
-use crate::anytls::wire::address::Address;
-use crate::anytls::{Endpoint, Error, Flow};
 use crate::config::Target;
-use crate::socket;
+use crate::flow::{Endpoint, Error, Flow};
+use crate::net::{Address, socket};
 
 const PIPE_BYTES: usize = 32 * 1024;
 const CONNECT_LIMIT: Duration = Duration::from_secs(15);

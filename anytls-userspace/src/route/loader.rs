@@ -7,8 +7,9 @@ use std::sync::Arc;
 use super::data::{GeoFile, Tally, read_list};
 use super::matcher::Matcher;
 use super::sets::{AddressSet, NameSet};
-use crate::config::{Behavior, Condition, End, Error, ListSource, MAX_LIST_BYTES, RuleProvider};
-use crate::config::{Rules, quote, reader};
+use crate::config::{
+    Behavior, Condition, End, Error, ListSource, MAX_LIST_BYTES, RuleProvider, Rules, quote, reader,
+};
 
 /// The entries of one list, or the rules of one `OR`, that must be tried one by one.
 const MAX_UNINDEXED: usize = 16_384;

@@ -3,8 +3,7 @@ use rustls::ClientConnection;
 use rustls::quic::Version;
 
 use super::{MAX_BYTES, Miss, Quic, checks, quic, stream};
-use crate::anytls::client_config;
-use crate::config::{TlsOptions, Trust};
+use crate::net::tls::{TlsOptions, Trust, client_config};
 
 /// The first datagrams, of 1,200 bytes each, of aioquic's client, for `quic.example`, in each version of QUIC.
 const CAPTURED: [&[u8]; 2] = [

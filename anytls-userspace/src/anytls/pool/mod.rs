@@ -21,11 +21,12 @@ pub use report::{NodeReport, SessionReport};
 use state::Waiter;
 use tasks::Pool;
 
+use super::closing;
 use super::peer::Peer;
 use super::session::{Outcome, Ticket};
 use super::transport::Connector;
-use super::{Destination, Error, Flow, closing};
 use crate::config::Node;
+use crate::flow::{Destination, Error, Failure, Flow};
 use crate::stats::{Counters, Share};
 
 /// How long a flow waits for a session that works.
@@ -45,12 +46,6 @@ pub enum Patience {
     /// Another node could take the flow: it comes back after the first failed dial, or once a
     /// missed echo and a new dial have had their time (0.6 s on a short path).
     Brief,
-}
-
-pub struct Failure {
-    pub error: Error,
-    /// The flow, if it can be tried on another node without harm.
-    pub undelivered: Option<Flow>,
 }
 
 impl Dialer {

@@ -5,8 +5,8 @@ use std::mem::discriminant;
 use tokio::time::Instant;
 use tracing::{info, warn};
 
-use crate::anytls::Error;
 use crate::anytls::session::Service;
+use crate::flow::Error;
 
 /// Failures in a row on reused sessions, with no success ever, that point at reuse itself.
 const REUSE_FAILURES: u8 = 3;

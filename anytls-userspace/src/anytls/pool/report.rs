@@ -7,8 +7,8 @@ use tokio::time::Instant;
 
 use super::Dialer;
 use super::state::Stage;
-use crate::anytls::Error;
 use crate::anytls::transport::SocketId;
+use crate::flow::Error;
 
 #[derive(Clone, Debug)]
 pub struct NodeReport {

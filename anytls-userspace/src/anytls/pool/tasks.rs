@@ -11,11 +11,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::state::State;
-use crate::anytls::Error;
 use crate::anytls::peer::Peer;
 use crate::anytls::session::{Event, Handle, Owner, Session};
 use crate::anytls::transport::Connector;
 use crate::cores;
+use crate::flow::Error;
 
 pub struct Pool {
     pub peer: Arc<Peer>,

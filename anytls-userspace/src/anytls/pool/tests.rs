@@ -3,10 +3,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Patience;
-use crate::anytls::Error;
 use crate::anytls::testing::{Client, Connection, DIAL_TIME, HELLO, Mood, Rig, pass, port};
 use crate::anytls::transport::Path;
 use crate::anytls::wire::frame::Command;
+use crate::flow::Error;
 
 fn tasks() -> usize {
     tokio::runtime::Handle::current()

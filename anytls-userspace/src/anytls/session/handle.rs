@@ -9,9 +9,9 @@ use portable_atomic::AtomicU64;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::anytls::buffer::Spill;
 use crate::anytls::transport::SocketId;
-use crate::anytls::{Endpoint, Error, Flow};
+use crate::flow::buffer::Spill;
+use crate::flow::{Endpoint, Error, Flow};
 use crate::stats::Total;
 
 /// A flow, and the way back to the task that waits for its end.

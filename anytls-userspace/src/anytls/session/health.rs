@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::anytls::Error;
 use crate::anytls::peer::Version;
 use crate::anytls::transport::Delivery;
 use crate::anytls::wire::frame::Command;
+use crate::flow::Error;
 
 pub const AUTHENTICATION_LIMIT: Duration = Duration::from_secs(5);
 /// Silence after which a session with no stream is given up.

@@ -10,7 +10,7 @@ use crate::anytls::peer::Peer;
 use crate::anytls::transport::Transport;
 use crate::anytls::wire::frame::{self, Command, HEADER, MAX_PAYLOAD};
 use crate::anytls::wire::settings;
-use crate::anytls::{Endpoint, Error};
+use crate::flow::{Endpoint, Error};
 
 /// Control frames that may wait for a server that does not read.
 const MAX_CONTROL: usize = 64 * 1024;

@@ -11,7 +11,7 @@ use crate::anytls::peer::Version;
 use crate::anytls::wire::frame::{Command, Item};
 use crate::anytls::wire::padding::Scheme;
 use crate::anytls::wire::settings;
-use crate::anytls::{Error, buffer};
+use crate::flow::{Error, buffer};
 use crate::text;
 
 /// Pieces of one stream that go to its client in one write.

@@ -10,10 +10,9 @@ use tokio::time::Instant;
 use super::handle::{Outcome, Service, Ticket};
 use super::health::STALL_LIMIT;
 use super::outbox::Batch;
-use crate::anytls::buffer::Spill;
-use crate::anytls::flow::is_tls_goodbye;
 use crate::anytls::wire::uot;
-use crate::anytls::{Destination, Error};
+use crate::flow::buffer::Spill;
+use crate::flow::{Destination, Error};
 use crate::stats::Gauge;
 
 /// First bytes that are kept so that the flow can start again on another session.
@@ -374,4 +373,13 @@ impl Stream {
         // With no one waiting, dropping the outcome cuts the endpoint.
         let _ = reply.send(outcome);
     }
+}
+
+/// Whether `bytes` look like the alert with which a TLS client says goodbye: a record of the alert
+/// type, or a TLS 1.3 record just large enough for one.
+fn is_tls_goodbye(bytes: &[u8]) -> bool {
+    matches!(
+        (bytes, bytes.len()),
+        ([0x15, 3, 1..=3, 0, ..], ..=85) | ([0x17, 3, 3, 0, 19, ..], 24)
+    )
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
 
-use crate::anytls::Error;
-use crate::anytls::buffer::BUDGET;
 use crate::anytls::testing::{Connection, HELLO, Mood, Rig, pass, port};
 use crate::anytls::wire::frame::Command;
+use crate::flow::Error;
+use crate::flow::buffer::BUDGET;
 
 fn seconds_since(start: Instant) -> u64 {
     start.elapsed().as_secs()

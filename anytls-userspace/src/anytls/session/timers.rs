@@ -7,8 +7,8 @@ use tokio::time::Instant;
 
 use super::Session;
 use super::stream::{End, LINGER, Stream, Surroundings};
-use crate::anytls::Error;
 use crate::anytls::wire::frame::Command;
+use crate::flow::Error;
 
 /// With this many guests, flows are passing far faster than in any household, and each lingers
 /// for less time so that their sockets stay few.

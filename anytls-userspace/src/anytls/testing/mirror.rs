@@ -3,9 +3,10 @@
 
 use std::task::{Context, Poll};
 
-use crate::anytls::Error;
-use crate::anytls::transport::{BoxFuture, Connector, Delivery, Path, SocketId, Transport};
+use crate::anytls::transport::{Connector, Delivery, Path, SocketId, Transport};
 use crate::anytls::wire::frame::{self, Command};
+use crate::flow::Error;
+use crate::net::BoxFuture;
 
 pub struct Mirror;
 

@@ -14,9 +14,10 @@ use tokio::time::timeout;
 pub use mirror::Mirror;
 pub use server::{Connection, DIAL_TIME, FLOOD_BYTES, Mood, Server, flood_byte, port};
 
-use super::wire::address::Address;
-use super::{Dialer, Error, Flow, Patience};
+use super::{Dialer, Patience};
 use crate::config::{self, Node, PoolOptions};
+use crate::flow::{Error, Flow};
+use crate::net::Address;
 use crate::stats::Counters;
 
 /// The shortest thing that passes for a ClientHello.

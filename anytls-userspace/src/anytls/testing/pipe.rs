@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio::time::Instant;
 
-use crate::anytls::Error;
 use crate::anytls::transport::{Delivery, SocketId, Transport};
+use crate::flow::Error;
 
 /// What a test can see and do of one connection.
 #[derive(Default)]

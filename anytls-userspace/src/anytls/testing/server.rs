@@ -11,9 +11,10 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
 use super::pipe::{Link, Pipe};
-use crate::anytls::Error;
-use crate::anytls::transport::{BoxFuture, Connector, Path, SocketId, Transport};
+use crate::anytls::transport::{Connector, Path, SocketId, Transport};
 use crate::anytls::wire::frame::{self, Command};
+use crate::flow::Error;
+use crate::net::BoxFuture;
 
 /// What a stream's target does, chosen by its port.
 pub mod port {

@@ -15,10 +15,11 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::tls::TlsTransport;
-use super::{BoxFuture, Connector, Path, SocketId, Transport, trust};
-use crate::anytls::Error;
-use crate::config::{IpVersion, Node, SocketOptions};
-use crate::socket;
+use super::{Connector, Path, SocketId, Transport};
+use crate::config::Node;
+use crate::flow::Error;
+use crate::net::tls::client_config;
+use crate::net::{BoxFuture, IpVersion, Resolver, socket};
 use crate::stats::Gauge;
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,15 +28,6 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The head start of each address over the next, as in Happy Eyeballs.
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 8;
-
-/// Finds the addresses of a host, such as a node's `server`, without using any tunnel.
-pub trait Resolver: Send + Sync + 'static {
-    fn resolve<'a>(
-        &'a self,
-        host: &'a str,
-        socket: &'a SocketOptions,
-    ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
-}
 
 pub struct TlsConnector {
     node: Arc<Node>,
@@ -160,9 +152,10 @@ impl TlsConnector {
         let build = || async {
             // It may have to read the system's CA certificates.
             let node = self.node.clone();
-            spawn_blocking(move || trust::client_config(&node.tls))
+            spawn_blocking(move || client_config(&node.tls))
                 .await
                 .map_err(io::Error::other)?
+                .map_err(Error::from)
         };
         self.tls.get_or_try_init(build).await.cloned()
     }

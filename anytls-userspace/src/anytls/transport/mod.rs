@@ -2,19 +2,15 @@
 
 mod connect;
 mod tls;
-mod trust;
 
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-pub use connect::{Resolver, TlsConnector};
-pub use trust::{client_config, system_roots};
+pub use connect::TlsConnector;
 
-use super::Error;
-
-pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
+use crate::flow::Error;
+use crate::net::BoxFuture;
 
 /// Opens connections to one node, within a bounded time.
 pub trait Connector: Send + Sync + 'static {

@@ -13,9 +13,9 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::{Delivery, SocketId, Transport};
-use crate::anytls::Error;
-use crate::anytls::buffer::{self, Spill};
-use crate::socket;
+use crate::flow::Error;
+use crate::flow::buffer::{self, Spill};
+use crate::net::socket;
 use crate::stats::Gauge;
 
 /// Records are read this far into the buffer, so that the plaintext gathered at its front never

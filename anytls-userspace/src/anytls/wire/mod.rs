@@ -1,6 +1,5 @@
 //! The bytes of the protocol. Nothing here does I/O or reads a clock.
 
-pub mod address;
 pub mod frame;
 pub mod padding;
 pub mod settings;

@@ -3,11 +3,11 @@ use std::net::SocketAddr;
 
 use fastrand::Rng;
 
-use super::address::Address;
 use super::frame::{self, Command};
 use super::padding::Scheme;
 use super::uot::{self, Parsed};
 use super::{checks, settings};
+use crate::net::Address;
 
 fn record_sizes(scheme: &str, packet: u32, length: usize) -> Vec<usize> {
     let scheme = Scheme::parse(scheme.as_bytes()).unwrap();

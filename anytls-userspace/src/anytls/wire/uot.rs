@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::address::Address;
+use crate::net::Address;
 
 const MAGIC_NAME: &str = "sp.v2.udp-over-tcp.arpa";
 const MAX_IP_HEADER: usize = 1 + 16 + 2 + 2;

@@ -6,7 +6,8 @@ use rustls::pki_types::ServerName;
 
 use crate::config::filter::Pattern;
 use crate::config::reader::{Document, Table, Value};
-use crate::config::{Error, Node, NodeDefaults, Trust, Warnings, proxies};
+use crate::config::{Error, Node, NodeDefaults, Warnings, proxies};
+use crate::net::tls::Trust;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Overrides {

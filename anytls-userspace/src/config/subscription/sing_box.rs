@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::{Collector, MAX_ENTRIES, too_many_entries};
 use crate::config::reader::Document;
-use crate::config::{Error, Node, Trust};
+use crate::config::{Error, Node};
+use crate::net::tls::Trust;
 
 const KEYS: [(&str, &str); 16] = [
     ("/type", "type"),

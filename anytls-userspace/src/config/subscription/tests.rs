@@ -3,7 +3,8 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 
 use super::*;
-use crate::config::{self, Trust};
+use crate::config;
+use crate::net::tls::Trust;
 
 const LINKS: &str = include_str!("samples/links.txt");
 const CLASH: &str = include_str!("samples/clash.yaml");

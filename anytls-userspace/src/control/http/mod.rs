@@ -179,7 +179,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 fn limit_stalls(stream: &TcpStream) -> io::Result<()> {
     let socket = SockRef::from(stream);
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_notsent_lowat(crate::socket::UNSENT_LIMIT)?;
+    socket.set_tcp_notsent_lowat(crate::net::socket::UNSENT_LIMIT)?;
     socket.set_tcp_user_timeout(Some(CLIENT_LIMIT))?;
     let probes = TcpKeepalive::new().with_time(CLIENT_LIMIT * 3);
     socket.set_tcp_keepalive(&probes.with_interval(CLIENT_LIMIT))

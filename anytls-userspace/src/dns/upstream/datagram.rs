@@ -12,12 +12,14 @@ use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 
 use super::{Error, Way, new_id};
+use crate::anytls::DatagramSink;
 use crate::anytls::wire::uot;
-use crate::anytls::{DatagramSink, Destination, Endpoint, Flow, Sharing, with_plain};
-use crate::config::{Remote, SocketOptions};
+use crate::config::Remote;
 use crate::dns::message::{Answer, BadAnswer, Question};
+use crate::flow::buffer::with_plain;
+use crate::flow::{Destination, Endpoint, Flow, Sharing};
+use crate::net::socket::{self, SocketOptions};
 use crate::outbound::{Affinity, Outbounds};
-use crate::socket;
 use crate::stats::Gauge;
 
 /// Replies that may wait to be read; only a stray one comes before the answer.

@@ -17,10 +17,11 @@ use self::server::Server;
 pub use self::stream::{framed, read_framed};
 use super::loops::Probes;
 use super::message::{Answer, BadAnswer, Question};
-use super::race::race;
 use super::surroundings::{Surroundings, View};
-use crate::config::{NameServer, Remote, SocketOptions, Target};
-use crate::outbound::{DirectResolver, Outbounds, http};
+use crate::config::{NameServer, Remote, Target};
+use crate::net::socket::SocketOptions;
+use crate::net::{http, race};
+use crate::outbound::{DirectResolver, Outbounds};
 
 /// What each server of a list has on the next.
 const HEAD_START: Duration = Duration::from_millis(500);

@@ -12,7 +12,7 @@ use super::{Error, Way, datagram};
 use crate::config::{Protocol, Remote, Target};
 use crate::dns::loops::Probes;
 use crate::dns::message::{Answer, BadAnswer, Question};
-use crate::dns::race::race;
+use crate::net::race;
 
 /// How long an unanswered query waits before it is sent again, alongside.
 const RETRY_AFTER: Duration = Duration::from_secs(1);

@@ -16,11 +16,11 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
 use super::{Error, Way, new_id};
-use crate::anytls::client_config;
-use crate::anytls::wire::address::Address;
-use crate::config::{Protocol, Remote, TlsOptions, Trust};
+use crate::config::{Protocol, Remote};
 use crate::dns::message::{Answer, BadAnswer, Question};
-use crate::outbound::{Stream, connect_to_any, http};
+use crate::net::tls::{TlsOptions, Trust, client_config};
+use crate::net::{Address, http};
+use crate::outbound::{Stream, connect_to_any};
 
 const MAX_CONNECTIONS: usize = 16;
 const IDLE_LIMIT: Duration = Duration::from_secs(30);

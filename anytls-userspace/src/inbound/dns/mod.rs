@@ -16,8 +16,8 @@ pub use listener::DnsListener;
 
 use super::Inbound;
 use super::client::Client;
-use crate::anytls::Endpoint;
 use crate::dns::{self, Carrier, Entrance, Query};
+use crate::flow::Endpoint;
 use crate::route;
 
 pub const PORT: u16 = 53;

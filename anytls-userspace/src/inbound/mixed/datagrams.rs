@@ -14,9 +14,9 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::Visit;
 use super::socks::split_address;
-use crate::anytls::wire::address::{Address, HostName};
 use crate::flows::Door;
 use crate::inbound::udp::{Replies, UdpFlows};
+use crate::net::{Address, HostName};
 
 const SWEEP: Duration = Duration::from_secs(10);
 const MAX_NAMES: usize = 256;

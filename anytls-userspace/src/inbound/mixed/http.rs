@@ -16,10 +16,10 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 use super::{HANDSHAKE_LIMIT, Visit, destination};
-use crate::anytls::Error;
-use crate::anytls::wire::address::Address;
+use crate::flow::Error;
 use crate::flows::Door;
 use crate::inbound::client::Client;
+use crate::net::Address;
 use crate::outbound::Tunnel;
 
 /// Also the limit on a message's headers.

@@ -20,8 +20,8 @@ use tracing::{debug, info};
 
 use super::Inbound;
 use super::acceptor::{Accepted, Acceptor};
-use crate::anytls::wire::address::Address;
 use crate::config::Mixed;
+use crate::net::Address;
 
 /// For a client to say where it wants to go.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(15);

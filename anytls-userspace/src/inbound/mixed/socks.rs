@@ -8,9 +8,9 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
 use super::{HANDSHAKE_LIMIT, Visit, datagrams, destination};
-use crate::anytls::wire::address::Address;
 use crate::flows::Door;
 use crate::inbound::client::Client;
+use crate::net::Address;
 
 pub const VERSION: u8 = 5;
 

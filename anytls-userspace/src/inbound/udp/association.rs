@@ -14,7 +14,8 @@ use tracing::debug;
 
 use super::Replies;
 use crate::anytls::wire::uot;
-use crate::anytls::{DatagramQueue, DatagramSink, Destination, Endpoint, Flow, Sharing};
+use crate::anytls::{DatagramQueue, DatagramSink};
+use crate::flow::{Destination, Endpoint, Flow, Sharing};
 use crate::flows::Listed;
 use crate::inbound::Inbound;
 use crate::outbound::Affinity;

@@ -14,11 +14,11 @@ use tracing::warn;
 
 use super::choice::{Choice, Request};
 use super::{Inbound, dns};
-use crate::anytls::wire::address::Address;
 use crate::config::{Network, Target};
 use crate::datapath::{Replier, UdpIngress};
 use crate::dns::{Carrier, Entrance};
 use crate::flows::Door;
+use crate::net::Address;
 use crate::sniff::Quic;
 use association::{Association, Pushed};
 use held::{Held, Opening};

@@ -15,8 +15,10 @@ use tokio::time::timeout;
 
 pub use tcp::race;
 
-use crate::anytls::{BoxFuture, Destination, Error, Failure, Flow};
-use crate::config::{SocketOptions, Target};
+use crate::config::Target;
+use crate::flow::{Destination, Error, Failure, Flow};
+use crate::net::BoxFuture;
+use crate::net::socket::SocketOptions;
 use crate::stats::Counters;
 
 /// How long `REJECT-DROP` keeps a client waiting, unless it gives up first.

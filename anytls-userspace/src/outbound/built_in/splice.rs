@@ -14,7 +14,7 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::anytls::Spliced;
+use crate::flow::Spliced;
 
 /// The most that waits in front of a slow receiver, in each direction.
 const PIPE_SIZE: usize = 64 * 1024;

@@ -11,10 +11,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::{BuiltIn, failed, splice, unreachable};
-use crate::anytls::wire::address::Address;
-use crate::anytls::{Error, Failure, Flow};
-use crate::config::SocketOptions;
-use crate::socket;
+use crate::flow::{Error, Failure, Flow};
+use crate::net::Address;
+use crate::net::socket::{self, SocketOptions};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(15);
 /// The head start that each of a name's addresses has on the next.

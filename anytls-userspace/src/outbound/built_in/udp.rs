@@ -11,10 +11,11 @@ use tokio::io::ReadBuf;
 use tokio::net::UdpSocket;
 
 use super::{failed, unreachable};
+use crate::anytls::DatagramSink;
 use crate::anytls::wire::uot;
-use crate::anytls::{DatagramSink, Endpoint, Error, Failure, Flow, with_plain};
-use crate::config::SocketOptions;
-use crate::socket;
+use crate::flow::buffer::with_plain;
+use crate::flow::{Endpoint, Error, Failure, Flow};
+use crate::net::socket::{self, SocketOptions};
 use crate::stats::Counters;
 
 /// Keeps a busy direction from starving the other, and other tasks.

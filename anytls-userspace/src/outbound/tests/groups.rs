@@ -3,8 +3,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::*;
-use crate::anytls::Destination;
-use crate::anytls::wire::address::Address;
+use crate::flow::Destination;
+use crate::net::Address;
 use crate::outbound::group::Wish;
 use crate::outbound::health::Health;
 

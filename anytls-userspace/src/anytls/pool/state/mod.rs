@@ -14,7 +14,7 @@ use super::record::Record;
 use crate::anytls::peer::Peer;
 use crate::anytls::session::{Event, Handle, Service, Ticket};
 use crate::anytls::transport::{Path, SocketId};
-use crate::anytls::{Error, Sharing};
+use crate::flow::{Error, Sharing};
 use crate::stats::Share;
 
 const MAX_WAITERS: usize = 16_384;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Member, Stage, Standing, State, Waiter, YOUNG};
-use crate::anytls::{Destination, Error, Flow, Sharing};
+use crate::flow::{Destination, Error, Flow, Sharing};
 
 const MAX_DIALS: usize = 32;
 /// Dials and unauthenticated sessions at once, while the node is failing.

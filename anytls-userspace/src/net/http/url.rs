@@ -8,7 +8,7 @@ use hyper::{Request, Uri};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
 use super::Error;
-use crate::anytls::wire::address::Address;
+use crate::net::Address;
 
 /// What people leave unescaped in the URLs that they paste, besides other alphabets.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
@@ -64,7 +64,7 @@ impl Url {
     }
 
     /// Where a `Location` header leads from here.
-    pub(super) fn join(&self, location: &str) -> Result<Self, Error> {
+    pub fn join(&self, location: &str) -> Result<Self, Error> {
         let scheme = if self.secure { "https" } else { "http" };
         let origin = format!("{scheme}://{}", self.authority);
         let path = self.path_and_query.split('?').next().unwrap_or_default();
@@ -87,7 +87,7 @@ impl Url {
         Ok(next)
     }
 
-    pub(super) fn is_same_origin(&self, other: &Self) -> bool {
+    pub fn is_same_origin(&self, other: &Self) -> bool {
         self.secure == other.secure && self.address == other.address
     }
 

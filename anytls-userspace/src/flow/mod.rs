@@ -1,4 +1,7 @@
-//! A flow on its way to a node: the local end, where it is going, and its first bytes.
+//! A flow on its way to an exit: the local end, where it is going, and its first bytes.
+
+pub mod buffer;
+mod error;
 
 use std::io;
 use std::net::SocketAddr;
@@ -7,8 +10,9 @@ use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 use tokio::net::TcpStream;
 
-use super::wire::address::Address;
-use super::wire::uot;
+pub use error::Error;
+
+use crate::net::Address;
 use crate::stats::Total;
 
 /// The local end of a flow. The session's task reads and writes it directly, so relayed bytes
@@ -65,17 +69,6 @@ pub enum Destination {
     Udp(SocketAddr),
 }
 
-impl Destination {
-    pub(super) fn encode(&self) -> Vec<u8> {
-        let mut out = Vec::with_capacity(48);
-        match self {
-            Self::Tcp(address) => address.encode(&mut out),
-            Self::Udp(first) => uot::encode_request(&mut out, *first),
-        }
-        out
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
     /// Has a session to itself while `max-sessions` allows, so TCP's back-pressure works.
@@ -90,6 +83,12 @@ pub struct Flow {
     pub sharing: Sharing,
     /// Bytes already read from the endpoint, which go out before any others.
     pub first: Vec<u8>,
+}
+
+pub struct Failure {
+    pub error: Error,
+    /// The flow, if it can be tried on another node without harm.
+    pub undelivered: Option<Flow>,
 }
 
 impl Flow {
@@ -107,13 +106,4 @@ impl Flow {
 /// after it could be early data, which carries a request.
 fn is_client_hello(bytes: &[u8]) -> bool {
     matches!(*bytes, [0x16, 3, _, high, low, 1, ..] if bytes.len() <= 5 + usize::from(u16::from_be_bytes([high, low])))
-}
-
-/// Whether `bytes` look like the alert with which a TLS client says goodbye: a record of the alert
-/// type, or a TLS 1.3 record just large enough for one.
-pub(super) fn is_tls_goodbye(bytes: &[u8]) -> bool {
-    matches!(
-        (bytes, bytes.len()),
-        ([0x15, 3, 1..=3, 0, ..], ..=85) | ([0x17, 3, 3, 0, 19, ..], 24)
-    )
 }

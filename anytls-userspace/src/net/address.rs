@@ -1,4 +1,4 @@
-//! A stream's target, in SOCKS5 form.
+//! Where a connection goes: an address or a name, with a port.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -30,6 +30,7 @@ impl Address {
         }
     }
 
+    /// Appends it in SOCKS5's form, which AnyTLS uses too.
     pub fn encode(&self, out: &mut Vec<u8>) {
         match self {
             Self::Ip(address) => {

@@ -1,7 +1,9 @@
-//! Why a dial, a session or a stream failed, in words for the person who must fix it.
+//! Why a flow, a dial or a session failed, in words for the person who must fix it.
 
 use std::io;
 use std::net::SocketAddr;
+
+use crate::net::tls;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -13,9 +15,9 @@ pub enum Error {
     Connect(SocketAddr, String),
     #[error("TLS handshake failed: {0}")]
     Handshake(String),
-    #[error("the server's certificate is not acceptable: {0}")]
+    #[error("{}", tls::Error::Certificate(.0.clone()))]
     Certificate(String),
-    #[error("the server's certificate is {0} by this router's clock; is the clock right?")]
+    #[error("{}", tls::Error::Clock(.0))]
     Clock(&'static str),
     #[error(
         "the server hung up on our authentication: wrong password, or it refuses our client-metadata"
@@ -92,5 +94,21 @@ impl Error {
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::Broken(error.to_string())
+    }
+}
+
+impl From<tls::Error> for Error {
+    fn from(error: tls::Error) -> Self {
+        match error {
+            tls::Error::Certificate(cause) => Self::Certificate(cause),
+            tls::Error::Clock(state) => Self::Clock(state),
+            tls::Error::Protocol(cause) => Self::Broken(cause),
+        }
+    }
+}
+
+impl From<rustls::Error> for Error {
+    fn from(error: rustls::Error) -> Self {
+        tls::Error::from(error).into()
     }
 }

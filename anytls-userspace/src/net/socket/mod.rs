@@ -7,17 +7,23 @@ pub mod hints;
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::config::SocketOptions;
-
 /// Unsent bytes that a TCP socket may queue. It keeps kernel memory small behind a slow peer, and
 /// control frames from waiting behind megabytes.
 pub const UNSENT_LIMIT: u32 = 256 * 1024;
+
+/// Applied to outgoing sockets, for multi-WAN routers.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SocketOptions {
+    pub routing_mark: Option<NonZeroU32>,
+    pub interface: Option<String>,
+}
 
 /// A non-blocking socket that leaves by the configured WAN.
 pub fn outgoing(to: SocketAddr, kind: Type, options: &SocketOptions) -> io::Result<Socket> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::anytls::BoxFuture;
+use super::BoxFuture;
 
 /// Starts the next attempt after `head_start`, or as soon as one fails. Returns the winner's
 /// index and result, or the first error; `None` if there was nothing to try.

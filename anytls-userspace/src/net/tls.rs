@@ -1,4 +1,4 @@
-//! Which certificates a node accepts, and how to explain a refusal.
+//! Which certificates a server may show, and how to explain a refusal.
 
 use std::sync::Arc;
 
@@ -12,11 +12,37 @@ use rustls::{
     SignatureScheme,
 };
 
-use crate::anytls::Error;
-use crate::config::{TlsOptions, Trust};
-
 /// rustls keeps eight tickets a server, and needs room for two servers to keep any.
 const TICKETS: usize = 32;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TlsOptions {
+    /// Sent as SNI, unless it is an address, and checked against the certificate.
+    pub server_name: ServerName<'static>,
+    pub alpn: Vec<String>,
+    pub trust: Trust,
+}
+
+/// What makes a server's certificate acceptable.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Trust {
+    SystemRoots,
+    /// The certificates of `ca-file`.
+    Roots(Arc<[CertificateDer<'static>]>),
+    /// The SHA-256 of a certificate that the server must present.
+    Pin([u8; 32]),
+    Anything,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the server's certificate is not acceptable: {0}")]
+    Certificate(String),
+    #[error("the server's certificate is {0} by this router's clock; is the clock right?")]
+    Clock(&'static str),
+    #[error("{0}")]
+    Protocol(String),
+}
 
 pub fn client_config(options: &TlsOptions) -> Result<Arc<ClientConfig>, Error> {
     let provider = Arc::new(provider());
@@ -176,7 +202,7 @@ impl From<rustls::Error> for Error {
     fn from(error: rustls::Error) -> Self {
         use CertificateError as Cause;
         let rustls::Error::InvalidCertificate(cause) = error else {
-            return Self::Broken(error.to_string());
+            return Self::Protocol(error.to_string());
         };
         Self::Certificate(match cause {
             Cause::NotValidYet | Cause::NotValidYetContext { .. } => {

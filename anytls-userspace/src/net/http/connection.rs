@@ -26,9 +26,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn open(
-        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    ) -> Result<Self, Error> {
+    pub async fn open(stream: impl Io) -> Result<Self, Error> {
         // Boxed, so that the binary holds one copy of hyper's client.
         let stream: Box<dyn Io> = Box::new(stream);
         let (sender, driver) = http1::Builder::new()
@@ -54,10 +52,7 @@ impl Connection {
     }
 
     /// Returns as soon as the answer's headers have come.
-    pub(super) async fn start(
-        &mut self,
-        request: Request<Bytes>,
-    ) -> Result<Response<Incoming>, Error> {
+    pub async fn start(&mut self, request: Request<Bytes>) -> Result<Response<Incoming>, Error> {
         let exchange = async {
             self.sender.ready().await?;
             self.sender.send_request(request.map(Full::new)).await
@@ -66,7 +61,7 @@ impl Connection {
     }
 }
 
-pub(super) async fn read_body(mut body: Incoming, limit: usize) -> Result<Vec<u8>, Error> {
+pub async fn read_body(mut body: Incoming, limit: usize) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     while let Some(frame) = timeout(SILENCE_LIMIT, body.frame()).await? {
         let data = frame?.into_data().unwrap_or_default();
@@ -78,9 +73,9 @@ pub(super) async fn read_body(mut body: Incoming, limit: usize) -> Result<Vec<u8
     Ok(bytes)
 }
 
-trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
 impl From<hyper::Error> for Error {
     fn from(error: hyper::Error) -> Self {

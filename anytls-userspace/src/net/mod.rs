@@ -1,0 +1,16 @@
+//! Addresses, sockets, TLS and HTTP: what any part needs to reach the network.
+
+mod address;
+pub mod http;
+mod race;
+mod resolver;
+pub mod socket;
+pub mod tls;
+
+use std::pin::Pin;
+
+pub use address::{Address, HostName};
+pub use race::race;
+pub use resolver::{IpVersion, Resolver, SystemResolver};
+
+pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;

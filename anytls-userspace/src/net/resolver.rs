@@ -1,0 +1,54 @@
+//! Turns host names into addresses.
+
+use std::io;
+use std::net::{IpAddr, ToSocketAddrs};
+
+use tokio::sync::Semaphore;
+
+use super::BoxFuture;
+use super::socket::SocketOptions;
+
+/// Finds the addresses of a host, such as a node's `server`, without using any tunnel.
+pub trait Resolver: Send + Sync + 'static {
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        socket: &'a SocketOptions,
+    ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
+}
+
+/// Which of a server's addresses to dial.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IpVersion {
+    #[default]
+    Dual,
+    V4,
+    V6,
+    PreferV4,
+    PreferV6,
+}
+
+/// A lookup holds its thread even when nobody waits for it, and reloads need threads too.
+static SYSTEM_LOOKUPS: Semaphore = Semaphore::const_new(8);
+
+/// Asks the system's resolver.
+pub struct SystemResolver;
+
+impl Resolver for SystemResolver {
+    fn resolve<'a>(
+        &'a self,
+        host: &'a str,
+        _: &'a SocketOptions,
+    ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
+        Box::pin(async move {
+            let turn = SYSTEM_LOOKUPS.acquire().await.map_err(io::Error::other)?;
+            let host = host.to_owned();
+            let look_up = move || {
+                let _turn = turn;
+                (host, 0).to_socket_addrs()
+            };
+            let found = tokio::task::spawn_blocking(look_up).await??;
+            Ok(found.map(|address| address.ip()).collect())
+        })
+    }
+}
