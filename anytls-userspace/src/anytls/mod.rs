@@ -13,7 +13,7 @@ pub mod wire;
 
 pub use datagrams::{DatagramQueue, DatagramSink};
 pub use examine::{Step, examine};
-pub use pool::{Dialer, NodeReport, Patience, SessionReport};
+pub use pool::{NodeReport, Patience, Pool, SessionReport};
 #[cfg(test)]
 pub use transport::SocketId;
 pub use transport::{Connector, TlsConnector};

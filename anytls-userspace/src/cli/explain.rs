@@ -14,7 +14,7 @@ use crate::config::{self, Mode, Network};
 use crate::control::{self, Request};
 use crate::daemon::Setup;
 use crate::datapath;
-use crate::route::{Decider, Explanation, Question, Routing};
+use crate::route::{Decider, ExplainRequest, Explanation, Router};
 use crate::text::Printable;
 
 #[derive(Args)]
@@ -48,7 +48,7 @@ pub struct Options {
 pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<ExitCode> {
     let (host, port) = &options.destination;
     let literal = host.parse().ok();
-    let question = Question {
+    let question = ExplainRequest {
         name: literal.is_none().then(|| host.clone()),
         address: literal.or(options.address),
         port: *port,
@@ -83,16 +83,21 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
     Ok(ExitCode::SUCCESS)
 }
 
-fn by_config(Setup { config, router, .. }: Setup, mut question: Question) -> Explanation {
+fn by_config(
+    Setup {
+        config, rule_set, ..
+    }: Setup,
+    mut question: ExplainRequest,
+) -> Explanation {
     let first = config.lan.and_then(|lan| lan.interfaces.into_iter().next());
     question.interface = question.interface.or(first);
-    let routing = Routing::new(router);
+    let router = Router::new(rule_set);
     let is_local = |to: SocketAddr| datapath::is_never_public(to.ip());
-    if routing.explain(&question, is_local).needs_address {
+    if router.explain(&question, is_local).needs_address {
         let addresses = question.name.clone().and_then(resolve);
         question.choose_address(addresses.unwrap_or_default());
     }
-    routing.explain(&question, is_local)
+    router.explain(&question, is_local)
 }
 
 fn print(out: &mut impl Write, found: &Explanation) -> Result<()> {
@@ -136,7 +141,10 @@ fn print(out: &mut impl Write, found: &Explanation) -> Result<()> {
 fn resolve(name: String) -> Option<Vec<IpAddr>> {
     let (answer, answered) = mpsc::channel();
     std::thread::spawn(move || answer.send((name, 0).to_socket_addrs()));
-    let found = answered.recv_timeout(Question::RESOLVE_LIMIT).ok()?.ok()?;
+    let found = answered
+        .recv_timeout(ExplainRequest::RESOLVE_LIMIT)
+        .ok()?
+        .ok()?;
     Some(found.map(|found| found.ip()).collect())
 }
 

@@ -12,7 +12,7 @@ use console::Style;
 use super::layout::{self, Cell, Column, age, bytes};
 use crate::control::{self, Request};
 use crate::outbound::{
-    GroupInfo, GroupKind, NodeInfo, Overview, Probe, ProviderInfo, Quota, TestResult,
+    GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, Quota, TestOptions, TestResult,
 };
 use crate::text::Printable;
 
@@ -99,7 +99,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: Options) -> Result<Exit
             )
         }
         Action::Test { name, url, timeout } => {
-            let probe = Probe {
+            let probe = TestOptions {
                 url,
                 timeout: timeout.map(Duration::from_millis),
             };

@@ -84,8 +84,8 @@ impl Gateway {
     /// Takes one look. It blocks.
     pub(super) fn audit(&self) -> Result<Audit> {
         let before = self.counters.snapshot();
-        let dialers = self.outbounds.dialers();
-        let sessions: Vec<_> = dialers.iter().flat_map(|it| it.sessions()).collect();
+        let pools = self.outbounds.pools();
+        let sessions: Vec<_> = pools.iter().flat_map(|it| it.sessions()).collect();
         let stats = self.counters.snapshot();
         let mut mismatches = check_gauges(&before, &stats, &sessions);
 
@@ -120,8 +120,8 @@ impl Gateway {
 
     /// How many may be dials, health checks, or direct flows that happen to go to a node's own port.
     fn other_connections_to(&self, remote: SocketAddr) -> usize {
-        let dialers = self.outbounds.dialers().into_iter().filter(|dialer| {
-            let node = dialer.node();
+        let pools = self.outbounds.pools().into_iter().filter(|pool| {
+            let node = pool.node();
             let address = node.server.parse::<IpAddr>().ok();
             node.port == remote.port() && address.is_none_or(|address| address == remote.ip())
         });
@@ -129,9 +129,9 @@ impl Gateway {
             let to = &flow.description;
             to.port == remote.port()
                 && to.address.is_none_or(|address| address == remote.ip())
-                && flow.seat().is_none()
+                && flow.session().is_none()
         });
-        let dials = dialers.map(|dialer| dialer.report().dials_in_flight);
+        let dials = pools.map(|pool| pool.report().dials_in_flight);
         dials.sum::<usize>() + self.outbounds.checks_in_flight() + direct.count()
     }
 }

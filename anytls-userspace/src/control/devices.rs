@@ -86,13 +86,13 @@ fn lease(line: &str) -> Option<([u8; 6], &str)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::datapath::Client;
+    use crate::datapath::DeviceLink;
 
     #[test]
     fn addresses_with_one_mac_are_one_device() {
         let device = |address: &str, mac, direct_up| Device {
             address: address.parse().unwrap(),
-            client: Some(Client {
+            client: Some(DeviceLink {
                 mac,
                 interface: "br-lan".into(),
             }),

@@ -5,19 +5,20 @@ use std::sync::Arc;
 use tokio::time::timeout;
 
 use super::Gateway;
-use crate::route::{Explanation, Question};
+use crate::route::{ExplainRequest, Explanation};
 
 impl Gateway {
     pub(super) async fn explain(
         self: &Arc<Self>,
-        mut question: Question,
+        mut question: ExplainRequest,
     ) -> Result<Explanation, String> {
         let first = question.clone();
         let explanation = self.aside(|it| it.explain_as_asked(first)).await?;
         let Some(name) = question.name.as_ref().filter(|_| explanation.needs_address) else {
             return Ok(explanation);
         };
-        let Ok(Ok(addresses)) = timeout(Question::RESOLVE_LIMIT, self.dns.addresses(name)).await
+        let Ok(Ok(addresses)) =
+            timeout(ExplainRequest::RESOLVE_LIMIT, self.dns.addresses(name)).await
         else {
             return Ok(explanation);
         };
@@ -25,7 +26,7 @@ impl Gateway {
         self.aside(|it| it.explain_as_asked(question)).await
     }
 
-    fn explain_as_asked(&self, mut question: Question) -> Explanation {
+    fn explain_as_asked(&self, mut question: ExplainRequest) -> Explanation {
         let datapath = self.datapath.as_deref();
         if let Some(datapath) = datapath {
             let device = question.from.and_then(|from| datapath.client(from));
@@ -36,7 +37,7 @@ impl Gateway {
                 .or_else(first);
         }
         let is_local = |to| datapath.is_some_and(|datapath| datapath.is_always_direct(to));
-        let mut explanation = self.routing.explain(&question, is_local);
+        let mut explanation = self.router.explain(&question, is_local);
 
         let groups = self.outbounds.overview().groups;
         let member = |name: &str| groups.iter().find(|it| it.name == name)?.now.clone();

@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use super::Gateway;
 use crate::config::Network;
-use crate::flows::{Door, Record};
+use crate::flows::{InboundKind, Record};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FlowStatus {
     pub id: u64,
-    pub inbound: Door,
+    pub inbound: InboundKind,
     pub network: String,
     pub source: SocketAddr,
     pub address: Option<IpAddr>,
@@ -42,10 +42,10 @@ impl Gateway {
 impl From<&Record> for FlowStatus {
     fn from(record: &Record) -> Self {
         let flow = &record.description;
-        let (node, session) = record.seat().unzip();
+        let (node, session) = record.session().unzip();
         Self {
             id: record.id,
-            inbound: flow.door,
+            inbound: flow.inbound_kind,
             network: network_name(flow.network).into(),
             source: flow.source,
             address: flow.address,

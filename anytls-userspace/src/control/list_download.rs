@@ -12,13 +12,13 @@ use crate::net::Address;
 use crate::net::http::Url;
 use crate::outbound::Outbounds;
 use crate::outbound::download::{self, Get};
-use crate::route::{Flow, Router};
+use crate::route::{Flow, RuleSet};
 
 impl Gateway {
     /// Fetches the list now, whatever its interval, and puts it in force.
     pub async fn update_list(&self, name: &str) -> Result<()> {
-        let router = self.routing.router();
-        let provider = router.provider(name).context("there is no such list")?;
+        let rule_set = self.router.rule_set();
+        let provider = rule_set.provider(name).context("there is no such list")?;
         if let ListSource::Http(list) = &provider.source {
             self.download_list(list, provider.behavior).await?;
         }
@@ -27,12 +27,12 @@ impl Gateway {
 
     /// Returns whether the last good copy has changed.
     pub async fn download_list(&self, list: &Download, behavior: Behavior) -> Result<bool> {
-        let router = self.routing.router();
+        let rule_set = self.router.rule_set();
         let via = match &list.proxy {
             Some(target) => target.clone(),
             None => way_to(
                 &Url::parse(list.url.expose())?.address,
-                &router,
+                &rule_set,
                 &self.outbounds,
             ),
         };
@@ -44,24 +44,24 @@ impl Gateway {
         };
         let bytes = download::get(&self.outbounds, &get).await?.into_body();
         let path = list.path.clone();
-        spawn_blocking(move || router.keep_list(behavior, &path, &bytes)).await?
+        spawn_blocking(move || rule_set.keep_list(behavior, &path, &bytes)).await?
     }
 
     pub async fn reread_lists(&self) -> Result<()> {
-        let routing = self.routing.clone();
-        spawn_blocking(move || routing.reread()).await?
+        let router = self.router.clone();
+        spawn_blocking(move || router.reread()).await?
     }
 }
 
 /// The way that the rules would send a client, except that they cannot block their own lists.
-fn way_to(server: &Address, router: &Router, outbounds: &Outbounds) -> Target {
+fn way_to(server: &Address, rule_set: &RuleSet, outbounds: &Outbounds) -> Target {
     let ourselves = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
     let flow = match server {
         Address::Ip(server) if is_never_public(server.ip()) => return Target::Direct,
         Address::Ip(server) => Flow::new(Network::Tcp, ourselves, *server),
         Address::Name(name, port) => Flow::to_name(Network::Tcp, ourselves, name.as_str(), *port),
     };
-    let target = outbounds.resolve(router.decide(&flow).target.clone());
+    let target = outbounds.resolve(rule_set.decide(&flow).target.clone());
     if target.rejects() {
         Target::Direct
     } else {

@@ -30,8 +30,8 @@ pub use status::{NodeState, NodeStatus, Status};
 use crate::datapath::Datapath;
 use crate::dns::Dns;
 use crate::flows::Flows;
-use crate::outbound::{Outbounds, Probe, Refusal};
-use crate::route::{Question, Routing};
+use crate::outbound::{Outbounds, Refusal, TestOptions};
+use crate::route::{ExplainRequest, Router};
 use crate::stats::Counters;
 
 /// The running daemon, as every view of it sees it.
@@ -40,7 +40,7 @@ pub struct Gateway {
     pub counters: Arc<Counters>,
     pub flows: Arc<Flows>,
     pub outbounds: Arc<Outbounds>,
-    pub routing: Arc<Routing>,
+    pub router: Arc<Router>,
     pub dns: Arc<Dns>,
     /// Absent without a `lan` section.
     pub datapath: Option<Arc<Datapath>>,
@@ -67,7 +67,7 @@ pub enum Request {
     /// Answered with the new config's warnings.
     Reload,
     /// Answered with an [`Explanation`](crate::route::Explanation).
-    Explain(Question),
+    Explain(ExplainRequest),
     /// Answered with an [`Overview`](crate::outbound::Overview).
     Nodes,
     Select {
@@ -75,7 +75,10 @@ pub enum Request {
         member: Option<String>,
     },
     /// Answered with a list of [`TestResult`](crate::outbound::TestResult).
-    Test { name: Option<String>, probe: Probe },
+    Test {
+        name: Option<String>,
+        probe: TestOptions,
+    },
     /// Whether it has worked shows in the provider's `last_error`.
     UpdateProvider(String),
 }

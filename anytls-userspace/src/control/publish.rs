@@ -51,12 +51,12 @@ fn write_maps(
     {
         warn!("cannot exempt the nodes' addresses from proxying: {error:#}");
     }
-    let dialers = outbounds.dialers();
-    let sessions = dialers.iter().flat_map(|dialer| dialer.sessions());
+    let pools = outbounds.pools();
+    let sessions = pools.iter().flat_map(|pool| pool.sessions());
     let sessions: Vec<_> = sessions
         .map(|session| (session.id, session_entry(&session)))
         .collect();
-    let nodes: Vec<_> = dialers.iter().map(|it| node_entry(&it.report())).collect();
+    let nodes: Vec<_> = pools.iter().map(|it| node_entry(&it.report())).collect();
     let published = datapath.publish(stats, &sessions);
     if let Err(error) = published.and(datapath.publish_nodes(&nodes)) {
         warn!("cannot update the counters' maps: {error:#}");

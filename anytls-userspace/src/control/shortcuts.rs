@@ -10,8 +10,8 @@ use super::Gateway;
 impl Gateway {
     /// Returns once the kernel goes by the groups' present choices.
     pub async fn sync_shortcuts(&self) {
-        let (routing, shortcuts) = (self.routing.clone(), self.outbounds.shortcuts());
-        let set = move || routing.set_shortcuts(|| shortcuts.borrow().clone());
+        let (router, shortcuts) = (self.router.clone(), self.outbounds.shortcuts());
+        let set = move || router.set_shortcuts(|| shortcuts.borrow().clone());
         if let Ok(Err(error)) = spawn_blocking(set).await {
             warn!("the kernel still goes by the groups' earlier choices: {error:#}");
         }

@@ -109,7 +109,7 @@ pub struct SessionStatus {
 impl Gateway {
     /// It blocks.
     pub(super) fn status(&self) -> Status {
-        let dialers = self.outbounds.dialers();
+        let pools = self.outbounds.pools();
         let datapath = self.datapath.as_deref();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -117,16 +117,13 @@ impl Gateway {
             dns: self.dns.report(),
             stats: self.counters.snapshot(),
             rate: self.counters.rates.get(),
-            mode: self.routing.router().mode(),
+            mode: self.router.rule_set().mode(),
             open_flows: self.flows.count(),
             interfaces: datapath.map(Datapath::interfaces).unwrap_or_default(),
-            nodes: dialers
+            nodes: pools.iter().map(|pool| pool.report().into()).collect(),
+            session_list: pools
                 .iter()
-                .map(|dialer| dialer.report().into())
-                .collect(),
-            session_list: dialers
-                .iter()
-                .flat_map(|dialer| dialer.sessions())
+                .flat_map(|pool| pool.sessions())
                 .map(Into::into)
                 .collect(),
             datapath: datapath.and_then(|datapath| datapath.counters().ok()),

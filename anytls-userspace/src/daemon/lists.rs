@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use crate::config::{ListSource, RuleProvider, quote};
 use crate::control::Gateway;
-use crate::route::{List, Router};
+use crate::route::{List, RuleSet};
 
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_mins(5);
@@ -18,13 +18,13 @@ const BATCH: Duration = Duration::from_secs(5);
 const NEVER: Duration = Duration::from_hours(24 * 365 * 10);
 
 pub async fn keep_fresh(gateway: Arc<Gateway>) {
-    let mut routers = gateway.routing.subscribe();
+    let mut rule_sets = gateway.router.subscribe();
     let mut plans = Vec::new();
     loop {
-        plans = replan(&routers.borrow_and_update(), plans);
+        plans = replan(&rule_sets.borrow_and_update(), plans);
         let next = plans.iter().map(|plan| plan.due).min();
         tokio::select! {
-            _ = routers.changed() => continue,
+            _ = rule_sets.changed() => continue,
             () = sleep_until(next.unwrap_or(Instant::now() + NEVER)) => {}
         }
         let start = Instant::now();
@@ -49,10 +49,10 @@ async fn apply(gateway: &Gateway, changed: &[String]) {
     if let Err(error) = gateway.reread_lists().await {
         return warn!("the old rule lists stay in use: {error:#}");
     }
-    let router = gateway.routing.router();
+    let rule_set = gateway.router.rule_set();
     for name in changed {
         let is_about_it = |warning: &&String| warning.contains(name);
-        if let Some(warning) = router.warnings().iter().find(is_about_it) {
+        if let Some(warning) = rule_set.warnings().iter().find(is_about_it) {
             warn!("{warning}");
         }
         info!("rule provider {name} is updated");
@@ -70,9 +70,9 @@ struct Plan {
 }
 
 /// A provider that a reload leaves as it was keeps its plan.
-fn replan(router: &Router, mut old: Vec<Plan>) -> Vec<Plan> {
+fn replan(rule_set: &RuleSet, mut old: Vec<Plan>) -> Vec<Plan> {
     let plan = |list: &List| {
-        let provider = router.provider(&list.name)?;
+        let provider = rule_set.provider(&list.name)?;
         let (path, interval) = match &provider.source {
             ListSource::Inline(_) => return None,
             ListSource::File { path, interval } => (path, *interval),
@@ -100,7 +100,7 @@ fn replan(router: &Router, mut old: Vec<Plan>) -> Vec<Plan> {
             modified,
         })
     };
-    router.lists().iter().filter_map(plan).collect()
+    rule_set.lists().iter().filter_map(plan).collect()
 }
 
 impl Plan {

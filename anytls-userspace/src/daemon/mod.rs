@@ -25,7 +25,7 @@ use crate::dns::{Bootstrap, Dns};
 use crate::inbound::{DnsListener, Inbound, MixedPorts};
 use crate::logging;
 use crate::outbound::Outbounds;
-use crate::route::Routing;
+use crate::route::Router;
 use crate::stats::Counters;
 
 /// Beside the config file.
@@ -124,7 +124,7 @@ impl Daemon {
         let Setup {
             config,
             lists,
-            router,
+            rule_set,
             ..
         } = setup;
         let counters = Arc::new(Counters::default());
@@ -133,20 +133,20 @@ impl Daemon {
         outbounds.restore(config_path.with_file_name(STATE_FILE));
         outbounds.apply(&config, lists);
 
-        let routing = Arc::new(Routing::new(router));
-        routing.set_shortcuts(|| outbounds.shortcuts().borrow().clone())?;
-        let names = NameKeeper::restore(routing.clone(), socket_path);
+        let router = Arc::new(Router::new(rule_set));
+        router.set_shortcuts(|| outbounds.shortcuts().borrow().clone())?;
+        let names = NameKeeper::restore(router.clone(), socket_path);
         let (datapath, listeners) = config
             .lan
             .as_ref()
-            .map(|_| Datapath::start(&config, |maps| routing.attach(maps)))
+            .map(|_| Datapath::start(&config, |maps| router.attach(maps)))
             .transpose()?
             .unzip();
         let datapath = datapath.map(Arc::new);
-        let dns = Dns::new(&config, bootstrap, outbounds.clone(), routing.clone());
+        let dns = Dns::new(&config, bootstrap, outbounds.clone(), router.clone());
         let inbound = Arc::new(Inbound::new(
             &config,
-            routing.clone(),
+            router.clone(),
             datapath.clone(),
             dns.clone(),
             outbounds.clone(),
@@ -181,7 +181,7 @@ impl Daemon {
             counters,
             flows: inbound.flows.clone(),
             outbounds,
-            routing,
+            router,
             dns,
             datapath,
             reloads,
@@ -207,21 +207,21 @@ impl Daemon {
     /// Returns the new config's warnings. Whatever can fail comes before anything changes.
     async fn reload(&mut self) -> Result<Vec<String>> {
         let (path, datapath) = (self.config_path.clone(), self.gateway.datapath.clone());
-        let (routing, outbounds) = (self.gateway.routing.clone(), self.gateway.outbounds.clone());
+        let (router, outbounds) = (self.gateway.router.clone(), self.gateway.outbounds.clone());
         let prepare = move || {
             let Setup {
                 config,
                 lists,
-                router,
+                rule_set,
                 warnings,
             } = Setup::load(&path)?;
             ensure!(
                 config.lan.is_some() == datapath.is_some(),
                 "adding or removing `lan` needs a restart"
             );
-            routing.stage(&router)?;
+            router.stage(&rule_set)?;
             if let Some(Err(error)) = datapath.map(|datapath| datapath.apply(&config)) {
-                routing.stage(&routing.router())?;
+                router.stage(&router.rule_set())?;
                 return Err(error);
             }
             outbounds.apply(&config, lists);
@@ -230,7 +230,7 @@ impl Daemon {
         let (config, mut warnings) = spawn_blocking(prepare).await??;
         logging::set_level(config.log_level);
         self.gateway.dns.apply(&config);
-        self.gateway.routing.publish();
+        self.gateway.router.publish();
         self.inbound.apply(&config);
         self.gateway.sync_shortcuts().await;
         self.dns_listener.apply(&config, &self.inbound).await;

@@ -7,13 +7,13 @@ use std::time::Duration;
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
-use crate::route::Routing;
+use crate::route::Router;
 
 const PERIOD: Duration = Duration::from_mins(5);
 
 #[derive(Clone)]
 pub struct NameKeeper {
-    routing: Arc<Routing>,
+    router: Arc<Router>,
     path: PathBuf,
 }
 
@@ -23,12 +23,12 @@ impl NameKeeper {
         socket.with_extension("names")
     }
 
-    pub fn restore(routing: Arc<Routing>, socket: &Path) -> Self {
+    pub fn restore(router: Arc<Router>, socket: &Path) -> Self {
         let path = Self::path(socket);
-        if let Err(error) = routing.restore_names(&path) {
+        if let Err(error) = router.restore_names(&path) {
             warn!("the names in {} are lost: {error:#}", path.display());
         }
-        Self { routing, path }
+        Self { router, path }
     }
 
     pub async fn run(self) {
@@ -39,10 +39,10 @@ impl NameKeeper {
     }
 
     pub async fn save(&self) {
-        let Self { routing, path } = self.clone();
+        let Self { router, path } = self.clone();
         let _ = spawn_blocking(move || {
-            routing.expire();
-            if let Err(error) = routing.save_names(&path) {
+            router.expire();
+            if let Err(error) = router.save_names(&path) {
                 warn!("cannot save names in {}: {error:#}", path.display());
             }
         })

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use crate::config::{self, Config};
 use crate::outbound::Lists;
-use crate::route::Router;
+use crate::route::RuleSet;
 
 pub struct Setup {
     pub config: Config,
     pub lists: Lists,
-    pub router: Router,
+    pub rule_set: RuleSet,
     pub warnings: Vec<String>,
 }
 
@@ -21,12 +21,12 @@ impl Setup {
             mut warnings,
         } = config::load(path)?;
         let lists = Lists::load(&config, &mut warnings).map_err(|error| error.in_file(path))?;
-        let router = Router::new(&config).map_err(|error| error.in_file(path))?;
-        warnings.extend_from_slice(router.warnings());
+        let rule_set = RuleSet::new(&config).map_err(|error| error.in_file(path))?;
+        warnings.extend_from_slice(rule_set.warnings());
         Ok(Self {
             config,
             lists,
-            router,
+            rule_set,
             warnings,
         })
     }

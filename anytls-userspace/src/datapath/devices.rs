@@ -12,7 +12,7 @@ use super::Interface;
 use super::programs::Object;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Client {
+pub struct DeviceLink {
     /// `None` behind an interface with no link header.
     pub mac: Option<[u8; 6]>,
     pub interface: Arc<str>,
@@ -21,7 +21,7 @@ pub struct Client {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     pub address: IpAddr,
-    pub client: Option<Client>,
+    pub client: Option<DeviceLink>,
     pub traffic: Traffic,
 }
 
@@ -54,12 +54,12 @@ impl Devices {
         devices
     }
 
-    pub fn client(&self, address: IpAddr, interfaces: &[Interface]) -> Option<Client> {
+    pub fn client(&self, address: IpAddr, interfaces: &[Interface]) -> Option<DeviceLink> {
         let hop = self.hops.get(&address.into(), 0).ok()?;
         let interface = interfaces
             .iter()
             .find(|lan| lan.index == Some(hop.ifindex))?;
-        Some(Client {
+        Some(DeviceLink {
             mac: hop.client_mac(),
             interface: interface.name.as_str().into(),
         })

@@ -21,14 +21,14 @@ const BPF_NOEXIST: u64 = 1;
 const TCP_IDLE_TICKS: u32 = 80_000;
 const CROWDED_TCP_IDLE_TICKS: u32 = 600;
 
-type Table = HashMap<MapData, FlowKey, Flow>;
+type FlowMap = HashMap<MapData, FlowKey, Flow>;
 
 const NAMES: [&str; 3] = ["anytls_tcp", "anytls_udp", "anytls_brief"];
 
 pub struct Flows {
-    tcp: Table,
-    udp: Table,
-    brief: Table,
+    tcp: FlowMap,
+    udp: FlowMap,
+    brief: FlowMap,
 }
 
 impl Flows {
@@ -47,7 +47,7 @@ impl Flows {
         for maps in programs.iter().filter_map(|id| compatible_maps(*id)) {
             let tables = [&mut self.tcp, &mut self.udp, &mut self.brief];
             for (name, table) in NAMES.into_iter().zip(tables) {
-                let earlier = open::<Table>(&maps, name);
+                let earlier = open::<FlowMap>(&maps, name);
                 for (key, flow) in earlier.iter().flat_map(entries) {
                     let _ = table.insert(key, flow, BPF_NOEXIST);
                 }
@@ -94,7 +94,7 @@ impl Flows {
 }
 
 /// Bounded, because a walk starts over when the entry that it stands on is deleted.
-fn entries(table: &Table) -> impl Iterator<Item = (FlowKey, Flow)> {
+fn entries(table: &FlowMap) -> impl Iterator<Item = (FlowKey, Flow)> {
     table.iter().take(2 * MAX_FLOWS).map_while(Result::ok)
 }
 
@@ -164,7 +164,7 @@ mod tests {
     fn silent_flows_expire_and_tcp_ones_sooner_in_a_crowd() {
         let mut flows = Flows::new(&mut Object::load().unwrap()).unwrap();
         let now = 1_000_000;
-        let add = |table: &mut Table, client_port, idle: u32| {
+        let add = |table: &mut FlowMap, client_port, idle: u32| {
             let key = FlowKey {
                 client_port,
                 ..FlowKey::default()
@@ -180,7 +180,7 @@ mod tests {
                 )
                 .unwrap();
         };
-        let ports = |table: &Table| -> BTreeSet<u16> {
+        let ports = |table: &FlowMap| -> BTreeSet<u16> {
             entries(table).map(|(key, _)| key.client_port).collect()
         };
         for (port, idle) in [(1, UDP_IDLE_TICKS), (2, 3600), (3, TCP_IDLE_TICKS + 1)] {

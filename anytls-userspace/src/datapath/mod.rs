@@ -36,7 +36,7 @@ use tokio::task::JoinSet;
 use tracing::warn;
 
 pub use anytls_common::datapath::Counters;
-pub use devices::{Client, Device};
+pub use devices::{Device, DeviceLink};
 pub use local::is_never_public;
 pub use probe::probe;
 pub use problem::Problem;
@@ -175,7 +175,7 @@ impl Datapath {
     }
 
     /// Where a LAN address was last seen opening a flow.
-    pub fn client(&self, address: IpAddr) -> Option<Client> {
+    pub fn client(&self, address: IpAddr) -> Option<DeviceLink> {
         self.devices.client(address, &self.interfaces.borrow())
     }
 

@@ -41,7 +41,7 @@ pub struct Link {
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Address {
+pub struct HostAddress {
     pub own: IpAddr,
     /// The subnet, or the peer of a point-to-point link.
     pub neighbours: IpNet,
@@ -60,7 +60,7 @@ pub struct Route {
 
 pub struct Network {
     pub links: Vec<Link>,
-    pub addresses: Vec<Address>,
+    pub addresses: Vec<HostAddress>,
     pub routes: Vec<Route>,
 }
 
@@ -119,11 +119,11 @@ fn read_link(message: &[u8]) -> Option<Link> {
     })
 }
 
-fn read_address(message: &[u8]) -> Option<Address> {
+fn read_address(message: &[u8]) -> Option<HostAddress> {
     let header = AddressHeader::parse(message).ok()?;
     let get = |kind| ip(attribute(message.get(header.buffer_len()..)?, kind)?);
     let address = get(libc::IFA_ADDRESS)?;
-    Some(Address {
+    Some(HostAddress {
         own: get(libc::IFA_LOCAL).unwrap_or(address),
         neighbours: IpNet::new(address, header.prefix_len).ok()?.trunc(),
     })

@@ -36,7 +36,7 @@ use crate::config::{Config, NameServer, Target};
 use crate::net::socket::SocketOptions;
 use crate::net::{BoxFuture, Resolver, SystemResolver};
 use crate::outbound::{DirectResolver, Outbounds};
-use crate::route::{Client, Routing};
+use crate::route::{Client, Router};
 use crate::stats::Total;
 
 /// For a whole lookup. Clients give up after five seconds.
@@ -46,7 +46,7 @@ const SWEEP: Duration = Duration::from_secs(10);
 pub struct Dns {
     bootstrap: Arc<Bootstrap>,
     outbounds: Arc<Outbounds>,
-    routing: Arc<Routing>,
+    router: Arc<Router>,
     /// `None` unless `dns.enable` is set.
     service: Mutex<Option<Arc<Service>>>,
     totals: Totals,
@@ -83,12 +83,12 @@ impl Dns {
         config: &Config,
         bootstrap: Arc<Bootstrap>,
         outbounds: Arc<Outbounds>,
-        routing: Arc<Routing>,
+        router: Arc<Router>,
     ) -> Arc<Self> {
         let dns = Arc::new(Self {
             bootstrap,
             outbounds,
-            routing,
+            router,
             service: Mutex::default(),
             totals: Totals::default(),
         });
@@ -170,8 +170,7 @@ impl Dns {
             Ok(dated) => {
                 let age = dated.age();
                 let Answer { addresses, ttl, .. } = &*dated.answer;
-                self.routing
-                    .learn(&name, addresses, ttl.saturating_sub(age));
+                self.router.learn(&name, addresses, ttl.saturating_sub(age));
                 query.reply(&dated.answer, age, carrier)
             }
             Err(Failure::Declined(Rcode::REFUSED)) => query.empty_reply(Rcode::REFUSED),
@@ -220,8 +219,8 @@ impl Dns {
 
     fn exit(&self, name: &str, client: Option<&Client<'_>>) -> Target {
         let target = self
-            .routing
-            .router()
+            .router
+            .rule_set()
             .decide_name(name, client)
             .target
             .clone();

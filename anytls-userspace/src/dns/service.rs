@@ -88,8 +88,8 @@ impl Service {
             return vec![independent()];
         }
         let mut plan = Vec::new();
-        let router = dns.routing.router();
-        let servers = router.dns_servers(name).unwrap_or_else(|| {
+        let rule_set = dns.router.rule_set();
+        let servers = rule_set.dns_servers(name).unwrap_or_else(|| {
             if names::is_local(name) {
                 plan.extend(self.at_home(dns, key.scope));
             }

@@ -65,7 +65,7 @@ impl<E: Endpoint> Endpoint for Metered<E> {
     }
 
     fn attached(&mut self, node: &Arc<str>, session: u64) {
-        *self.record.seat.lock() = Some((node.clone(), session));
+        *self.record.session.lock() = Some((node.clone(), session));
         if let Some(waiting) = &mut self.waiting {
             waiting.through_node = true;
         }

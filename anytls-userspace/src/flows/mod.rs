@@ -19,18 +19,18 @@ use crate::stats::{Counters, Total};
 /// Bounded by the inbound's limits on open flows.
 pub struct Flows {
     counters: Arc<Counters>,
-    table: Mutex<Table>,
+    table: Mutex<OpenFlows>,
 }
 
 #[derive(Default)]
-struct Table {
+struct OpenFlows {
     last_id: u64,
     open: BTreeMap<u64, Arc<Record>>,
 }
 
 /// What is settled when a flow is routed.
 pub struct Description {
-    pub door: Door,
+    pub inbound_kind: InboundKind,
     pub network: Network,
     pub source: SocketAddr,
     /// Absent if the client gave only a name. For UDP, the first datagram's.
@@ -46,7 +46,7 @@ pub struct Description {
 /// How a flow came in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Door {
+pub enum InboundKind {
     Lan,
     Http,
     Socks,
@@ -75,7 +75,7 @@ pub struct Record {
     pub bytes_up: Total,
     pub bytes_down: Total,
     /// The node and the session that it was last put on.
-    seat: Mutex<Option<(Arc<str>, u64)>>,
+    session: Mutex<Option<(Arc<str>, u64)>>,
     /// For a flow that was routed without a name.
     overheard_name: OnceLock<Arc<str>>,
     close: Notify,
@@ -105,7 +105,7 @@ impl Flows {
             opened,
             bytes_up: Total::default(),
             bytes_down: Total::default(),
-            seat: Mutex::new(None),
+            session: Mutex::new(None),
             overheard_name: OnceLock::new(),
             close: Notify::new(),
         });
@@ -147,8 +147,8 @@ impl Record {
         }
     }
 
-    pub fn seat(&self) -> Option<(Arc<str>, u64)> {
-        self.seat.lock().clone()
+    pub fn session(&self) -> Option<(Arc<str>, u64)> {
+        self.session.lock().clone()
     }
 
     /// Asks the flow's task to cut it.

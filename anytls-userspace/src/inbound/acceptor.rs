@@ -11,7 +11,7 @@ use tokio::io::unix::AsyncFd;
 use tracing::warn;
 
 use super::Inbound;
-use super::admission::Pass;
+use super::admission::Permit;
 use crate::datapath::readable;
 use crate::net::socket::UNSENT_LIMIT;
 
@@ -28,7 +28,7 @@ pub struct Accepted {
     /// Non-blocking.
     pub stream: TcpStream,
     pub source: SocketAddr,
-    pub pass: Pass,
+    pub permit: Permit,
 }
 
 impl Acceptor {
@@ -50,11 +50,11 @@ impl Acceptor {
         loop {
             match self.listener.async_io(Interest::READABLE, accept).await {
                 Ok((stream, source)) => {
-                    if let Some(pass) = inbound.tcp_admission.admit(source.ip()) {
+                    if let Some(permit) = inbound.tcp_admission.admit(source.ip()) {
                         return Accepted {
                             stream,
                             source,
-                            pass,
+                            permit,
                         };
                     }
                     warn!(

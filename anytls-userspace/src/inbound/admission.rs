@@ -16,7 +16,7 @@ struct Counts {
 }
 
 /// One admitted flow.
-pub struct Pass {
+pub struct Permit {
     admission: Admission,
     device: IpAddr,
 }
@@ -31,7 +31,7 @@ impl Admission {
     }
 
     /// A device may hold three times what is left free: three quarters of the limit if it is alone.
-    pub fn admit(&self, device: IpAddr) -> Option<Pass> {
+    pub fn admit(&self, device: IpAddr) -> Option<Permit> {
         let counts = &mut *self.0.lock();
         let held = counts.by_device.get(&device).copied().unwrap_or(0);
         if held >= (counts.limit - counts.total) * 3 {
@@ -39,14 +39,14 @@ impl Admission {
         }
         counts.by_device.insert(device, held + 1);
         counts.total += 1;
-        Some(Pass {
+        Some(Permit {
             admission: self.clone(),
             device,
         })
     }
 }
 
-impl Drop for Pass {
+impl Drop for Permit {
     fn drop(&mut self) {
         let counts = &mut *self.admission.0.lock();
         counts.total -= 1;

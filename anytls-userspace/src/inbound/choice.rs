@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use super::{Inbound, dns};
 use crate::config::{Network, Target};
-use crate::flows::{Description, Door, Listed, Matched};
+use crate::flows::{Description, InboundKind, Listed, Matched};
 use crate::net::Address;
 use crate::outbound::Affinity;
-use crate::route::{self, Router};
+use crate::route::{self, RuleSet};
 
 /// What is known of a new flow.
 pub struct Request {
-    pub door: Door,
+    pub inbound_kind: InboundKind,
     pub network: Network,
     pub source: SocketAddr,
     pub address: Option<IpAddr>,
@@ -37,13 +37,18 @@ impl Request {
         }
     }
 
-    pub fn new(door: Door, network: Network, source: SocketAddr, destination: &Address) -> Self {
+    pub fn new(
+        inbound_kind: InboundKind,
+        network: Network,
+        source: SocketAddr,
+        destination: &Address,
+    ) -> Self {
         let (address, name, port) = match destination {
             Address::Ip(address) => (Some(address.ip()), None, address.port()),
             Address::Name(name, port) => (None, Some(name.as_str().into()), *port),
         };
         Self {
-            door,
+            inbound_kind,
             network,
             source,
             address,
@@ -57,7 +62,7 @@ impl Inbound {
     pub(super) fn decide(&self, request: &Request) -> Choice {
         // With `dns.intercept-router`, this is what the router's own resolver has to answer.
         if request.port == dns::PORT
-            && request.door == Door::Lan
+            && request.inbound_kind == InboundKind::Lan
             && request.address.is_some_and(|it| self.dns.is_inside(it))
         {
             return Choice {
@@ -66,11 +71,11 @@ impl Inbound {
                 name: None,
             };
         }
-        let name = (request.name.clone()).or_else(|| self.routing.name_of(request.address?));
-        let (target, rule) = self.ask(request, |router, flow| {
+        let name = (request.name.clone()).or_else(|| self.router.name_of(request.address?));
+        let (target, rule) = self.ask(request, |rule_set, flow| {
             let name = name.as_deref();
-            let decision = router.decide(&route::Flow { name, ..flow });
-            let rule = decision.rule.map(|index| (&router.rules()[index]).into());
+            let decision = rule_set.decide(&route::Flow { name, ..flow });
+            let rule = decision.rule.map(|index| (&rule_set.rules()[index]).into());
             (decision.target.clone(), rule)
         });
         Choice { target, rule, name }
@@ -78,14 +83,14 @@ impl Inbound {
 
     /// Whether sniffing could change a flow's exit.
     pub(super) fn wants_name(&self, request: &Request) -> bool {
-        self.routing.router().has_name_rules()
-            && self.ask(request, |router, flow| router.depends_on_name(&flow))
+        self.router.rule_set().has_name_rules()
+            && self.ask(request, |rule_set, flow| rule_set.depends_on_name(&flow))
     }
 
     /// Enters a flow in the list of open ones.
     pub(super) fn list(&self, request: &Request, choice: Choice) -> Listed {
         self.flows.open(Description {
-            door: request.door,
+            inbound_kind: request.inbound_kind,
             network: request.network,
             source: request.source,
             address: request.address,
@@ -102,10 +107,13 @@ impl Inbound {
     pub(super) fn ask<T>(
         &self,
         request: &Request,
-        question: impl FnOnce(&Router, route::Flow<'_>) -> T,
+        question: impl FnOnce(&RuleSet, route::Flow<'_>) -> T,
     ) -> T {
-        let router = self.routing.router();
-        let datapath = self.datapath.as_ref().filter(|_| router.has_device_rules());
+        let rule_set = self.router.rule_set();
+        let datapath = self
+            .datapath
+            .as_ref()
+            .filter(|_| rule_set.has_device_rules());
         let device = datapath.and_then(|datapath| datapath.client(request.source.ip()));
         let flow = route::Flow {
             network: request.network,
@@ -116,6 +124,6 @@ impl Inbound {
             port: request.port,
             name: request.name.as_deref(),
         };
-        question(&router, flow)
+        question(&rule_set, flow)
     }
 }

@@ -16,12 +16,12 @@ use crate::net::socket;
 pub const FIRST_READ: usize = 4096;
 
 /// Resets the connection when dropped, unless its flow has ended cleanly.
-pub struct Client {
+pub struct ClientSocket {
     stream: TcpStream,
     clean: bool,
 }
 
-impl Client {
+impl ClientSocket {
     pub fn new(stream: TcpStream) -> Self {
         Self {
             stream,
@@ -42,7 +42,7 @@ impl Client {
     }
 }
 
-impl Endpoint for Client {
+impl Endpoint for ClientSocket {
     fn check(&mut self) -> io::Result<()> {
         self.stream.take_error()?.map_or(Ok(()), Err)
     }
@@ -67,7 +67,7 @@ impl Endpoint for Client {
     }
 }
 
-impl Drop for Client {
+impl Drop for ClientSocket {
     fn drop(&mut self) {
         if !self.clean {
             // This fails only on a socket that is already dead.
@@ -76,7 +76,7 @@ impl Drop for Client {
     }
 }
 
-impl AsyncRead for Client {
+impl AsyncRead for ClientSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -86,7 +86,7 @@ impl AsyncRead for Client {
     }
 }
 
-impl AsyncWrite for Client {
+impl AsyncWrite for ClientSocket {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -27,10 +27,10 @@ use crate::datapath::{Datapath, Listeners};
 use crate::dns::Dns;
 use crate::flows::Flows;
 use crate::outbound::Outbounds;
-use crate::route::Routing;
+use crate::route::Router;
 use crate::stats::Counters;
 use acceptor::Acceptor;
-pub use admission::{Admission, Pass};
+pub use admission::{Admission, Permit};
 pub use dns::DnsListener;
 pub use mixed::MixedPorts;
 
@@ -45,7 +45,7 @@ pub struct Inbound {
     datapath: Option<Arc<Datapath>>,
     dns: Arc<Dns>,
     outbounds: Arc<Outbounds>,
-    routing: Arc<Routing>,
+    router: Arc<Router>,
     udp_timeout: Mutex<Duration>,
     tcp_admission: Admission,
     udp_admission: Admission,
@@ -57,7 +57,7 @@ pub struct Inbound {
 impl Inbound {
     pub fn new(
         config: &Config,
-        routing: Arc<Routing>,
+        router: Arc<Router>,
         datapath: Option<Arc<Datapath>>,
         dns: Arc<Dns>,
         outbounds: Arc<Outbounds>,
@@ -69,7 +69,7 @@ impl Inbound {
             datapath,
             dns,
             outbounds,
-            routing,
+            router,
             udp_timeout: Mutex::new(config.udp_timeout),
             tcp_admission: Admission::new(tcp_flow_limit()),
             udp_admission: Admission::new(MAX_UDP_FLOWS),

@@ -9,14 +9,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Builder;
 use tokio::time::Instant;
 
-use super::client::Client;
+use super::client::ClientSocket;
 use super::udp::Replies;
 use super::udp::association::{Association, Pushed};
 use crate::anytls::testing::{Mirror, node};
-use crate::anytls::{Dialer, Patience};
+use crate::anytls::{Patience, Pool};
 use crate::config::{Network, PoolOptions};
 use crate::flow::{Destination, Endpoint, Flow};
-use crate::flows::{Description, Door, Flows};
+use crate::flows::{Description, Flows, InboundKind};
 use crate::net::Address;
 use crate::stats::Counters;
 
@@ -28,13 +28,13 @@ async fn relay(counters: &Arc<Counters>, endpoint: impl Endpoint, destination: D
         min_idle: Some(0),
         ..PoolOptions::default()
     };
-    let dialer = Dialer::new(
+    let pool = Pool::new(
         Arc::new(node("mirror", options)),
         Arc::new(Mirror),
         counters.clone(),
     );
     let listed = Arc::new(Flows::new(counters.clone())).open(Description {
-        door: Door::Lan,
+        inbound_kind: InboundKind::Lan,
         network: Network::Tcp,
         source: PEER,
         address: None,
@@ -47,7 +47,7 @@ async fn relay(counters: &Arc<Counters>, endpoint: impl Endpoint, destination: D
         destination,
         ..Flow::tcp(listed.meter(endpoint, &[]), Address::Ip(PEER))
     };
-    tokio::spawn(async move { dialer.relay(flow, Patience::Full).await.is_ok() });
+    tokio::spawn(async move { pool.relay(flow, Patience::Full).await.is_ok() });
     // The opening goes out alone, since the mirror keeps it.
     while counters.active_streams.get() == 0 {
         tokio::task::yield_now().await;
@@ -91,7 +91,7 @@ fn tcp_allocates_nothing_for_a_frame() {
         accepted.set_nodelay(true).unwrap();
         relay(
             &Arc::default(),
-            Client::new(accepted),
+            ClientSocket::new(accepted),
             Destination::Tcp(Address::Ip(PEER)),
         )
         .await;

@@ -10,11 +10,11 @@ use tracing::debug;
 
 use super::acceptor::{Accepted, Acceptor};
 use super::choice::Request;
-use super::client::{Client, FIRST_READ};
+use super::client::{ClientSocket, FIRST_READ};
 use super::{Inbound, dns, sniffing};
 use crate::config::Network;
 use crate::flow::{Endpoint, Error, Failure, Flow};
-use crate::flows::Door;
+use crate::flows::InboundKind;
 use crate::net::Address;
 
 /// A client's first bytes follow its handshake closely, and are worth this wait: they share one
@@ -27,11 +27,11 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
         let Accepted {
             stream,
             source,
-            pass,
+            permit,
         } = acceptor.next(&inbound).await;
         let shared = inbound.clone();
         inbound.spawn(async move {
-            let _pass = pass;
+            let _permit = permit;
             let (mut client, destination, mut first) = match open(stream) {
                 Ok(opened) => opened,
                 Err(error) => return debug!("tcp from {source}: {error}"),
@@ -48,13 +48,13 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
                 }
             }
             let destination = Address::Ip(destination);
-            (shared.carry_tcp(Door::Lan, client, source, destination, first)).await;
+            (shared.carry_tcp(InboundKind::Lan, client, source, destination, first)).await;
         });
     }
 }
 
 /// Returns the client, where it was going, and the bytes that it has sent already.
-fn open(mut stream: std::net::TcpStream) -> io::Result<(Client, SocketAddr, Vec<u8>)> {
+fn open(mut stream: std::net::TcpStream) -> io::Result<(ClientSocket, SocketAddr, Vec<u8>)> {
     let local = stream.local_addr()?;
     // Before tokio has the socket, which would not try until the next turn of its loop.
     let mut first = [0; FIRST_READ];
@@ -62,7 +62,7 @@ fn open(mut stream: std::net::TcpStream) -> io::Result<(Client, SocketAddr, Vec<
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
         read => read?,
     };
-    let client = Client::new(tokio::net::TcpStream::from_std(stream)?);
+    let client = ClientSocket::new(tokio::net::TcpStream::from_std(stream)?);
     Ok((
         client,
         SocketAddr::new(local.ip().to_canonical(), local.port()),
@@ -74,15 +74,15 @@ impl Inbound {
     /// Decides where a flow goes and carries it there. `first` has been read from `client`.
     pub(super) async fn carry_tcp(
         &self,
-        door: Door,
+        inbound_kind: InboundKind,
         mut client: impl Endpoint,
         source: SocketAddr,
         destination: Address,
         mut first: Vec<u8>,
     ) {
-        let mut request = Request::new(door, Network::Tcp, source, &destination);
+        let mut request = Request::new(inbound_kind, Network::Tcp, source, &destination);
         if let Address::Name(name, _) = &destination
-            && self.ask(&request, |router, flow| router.needs_address(&flow))
+            && self.ask(&request, |rule_set, flow| rule_set.needs_address(&flow))
         {
             let found = Box::pin(self.resolve(name.as_str())).await;
             request.address = found.unwrap_or_default().first().copied();

@@ -10,7 +10,7 @@ use super::exit::{Exit, NodeExit};
 use super::relay::is_carrying;
 use super::stream::Tunnel;
 use super::{Check, Outbounds, Stream};
-use crate::anytls::{Dialer, Patience, TlsConnector, examine};
+use crate::anytls::{Patience, Pool, TlsConnector, examine};
 use crate::config::{Node, Page, Target};
 use crate::flow::Flow;
 use crate::net::http::{self, Url};
@@ -66,8 +66,8 @@ impl Outbounds {
         let error = match timeout(trial.limit, heartbeat).await {
             Ok(Ok(round_trip)) => {
                 node.health.lock().answer(Instant::now(), round_trip);
-                if let Some(dialer) = node.dialer() {
-                    dialer.expect_round_trip(round_trip);
+                if let Some(pool) = node.pool() {
+                    pool.expect_round_trip(round_trip);
                 }
                 let Some(page) = &trial.page else {
                     return Ok(round_trip);
@@ -85,14 +85,14 @@ impl Outbounds {
             Err(_) => late(trial.limit),
         };
         // Real traffic has the last word.
-        let dialer = node.dialer();
-        if let Some(dialer) = &dialer
-            && is_carrying(dialer).await
+        let pool = node.pool();
+        if let Some(pool) = &pool
+            && is_carrying(pool).await
         {
             node.health.lock().excuse(Instant::now());
             return Err(error);
         }
-        let last_success = dialer.and_then(|dialer| dialer.report().last_success);
+        let last_success = pool.and_then(|pool| pool.report().last_success);
         node.health
             .lock()
             .fail(Instant::now(), error.clone(), last_success);
@@ -142,10 +142,10 @@ impl Outbounds {
             self.addresses.clone(),
             counters.buffered_bytes.clone(),
         );
-        let dialer = Dialer::new(node, Arc::new(connector), counters);
+        let pool = Pool::new(node, Arc::new(connector), counters);
         let to = url.address.clone();
         Either::Right(Tunnel::open(|far| async move {
-            let relayed = dialer.relay(Flow::tcp(far, to), Patience::Full).await;
+            let relayed = pool.relay(Flow::tcp(far, to), Patience::Full).await;
             relayed.map_err(|failure| failure.error)
         }))
     }

@@ -109,21 +109,24 @@ fn without_credentials(url: &str) -> String {
 }
 
 fn describe_node(node: &NodeExit, provider: Option<&Arc<Provider>>) -> NodeInfo {
-    let pool = node.dialer().map(|dialer| dialer.report());
-    let pool = pool.as_ref();
+    let report = node.pool().map(|pool| pool.report());
+    let report = report.as_ref();
     let health = node.health.lock();
-    let pool_error = pool.and_then(|pool| pool.last_failure.as_ref());
+    let pool_error = report.and_then(|report| report.last_failure.as_ref());
     let error = pool_error
         .map(|(at, error)| (*at, error.to_string()))
         .max(health.last_error.clone());
     // A node that no group checks is known only by its traffic.
-    let served_since = pool.and_then(|pool| pool.last_success) > error.as_ref().map(|(at, _)| *at);
+    let served_since =
+        report.and_then(|report| report.last_success) > error.as_ref().map(|(at, _)| *at);
     let alive = served_since.then_some(true).or(health.is_alive());
-    let alive = alive.or(pool
+    let alive = alive.or(report
         .filter(|_| error.is_some())
-        .map(|pool| !pool.down && pool.last_success.is_some()));
+        .map(|report| !report.down && report.last_success.is_some()));
     let checked = health.history.back().and_then(|check| check.latency_ms);
-    let latency = checked.or(pool.and_then(|pool| pool.round_trip).map(milliseconds));
+    let latency = checked.or(report
+        .and_then(|report| report.round_trip)
+        .map(milliseconds));
     NodeInfo {
         name: node.node.name.to_string(),
         provider: provider.map(|provider| provider.config.name.to_string()),
@@ -131,9 +134,9 @@ fn describe_node(node: &NodeExit, provider: Option<&Arc<Provider>>) -> NodeInfo 
         alive,
         latency_ms: latency.filter(|_| alive != Some(false)),
         history: health.history.iter().copied().collect(),
-        sessions: pool.map_or(0, |pool| pool.sessions),
-        idle_sessions: pool.map_or(0, |pool| pool.idle_sessions),
-        active_streams: pool.map_or(0, |pool| pool.streams),
+        sessions: report.map_or(0, |report| report.sessions),
+        idle_sessions: report.map_or(0, |report| report.idle_sessions),
+        active_streams: report.map_or(0, |report| report.streams),
         last_error_age_seconds: error.as_ref().map(|(at, _)| at.elapsed().as_secs()),
         last_error: error.map(|(_, error)| error),
     }

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
-use super::dialers::Dialers;
 use super::group::GroupExit;
 use super::health::{Health, Standing};
+use super::pools::Pools;
 use super::saved::Selections;
-use crate::anytls::Dialer;
+use crate::anytls::Pool;
 use crate::config::{Node, Page, Target};
 
 #[derive(Clone)]
@@ -23,13 +23,13 @@ pub enum Exit {
 pub struct NodeExit {
     pub node: Arc<Node>,
     pub health: Mutex<Health>,
-    pool: Mutex<Pool>,
+    slot: Mutex<PoolSlot>,
 }
 
-enum Pool {
+enum PoolSlot {
     /// Most nodes of a subscription never carry a flow.
     Unused,
-    Live(Arc<Dialer>),
+    Live(Arc<Pool>),
     Retired,
 }
 
@@ -106,42 +106,42 @@ impl NodeExit {
         Self {
             node,
             health: Mutex::default(),
-            pool: Mutex::new(Pool::Unused),
+            slot: Mutex::new(PoolSlot::Unused),
         }
     }
 
     /// Makes the pool on first use. `None` once the node is retired.
-    pub fn open(&self, dialers: &Dialers) -> Option<Arc<Dialer>> {
-        let mut pool = self.pool.lock();
-        match &*pool {
-            Pool::Live(dialer) => Some(dialer.clone()),
-            Pool::Retired => None,
-            Pool::Unused => {
-                let dialer = dialers.open(self.node.clone());
+    pub fn open(&self, pools: &Pools) -> Option<Arc<Pool>> {
+        let mut slot = self.slot.lock();
+        match &*slot {
+            PoolSlot::Live(pool) => Some(pool.clone()),
+            PoolSlot::Retired => None,
+            PoolSlot::Unused => {
+                let pool = pools.open(self.node.clone());
                 if let Some(round_trip) = self.health.lock().round_trip {
-                    dialer.expect_round_trip(round_trip);
+                    pool.expect_round_trip(round_trip);
                 }
-                *pool = Pool::Live(dialer.clone());
-                Some(dialer)
+                *slot = PoolSlot::Live(pool.clone());
+                Some(pool)
             }
         }
     }
 
-    pub fn dialer(&self) -> Option<Arc<Dialer>> {
-        match &*self.pool.lock() {
-            Pool::Live(dialer) => Some(dialer.clone()),
-            Pool::Unused | Pool::Retired => None,
+    pub fn pool(&self) -> Option<Arc<Pool>> {
+        match &*self.slot.lock() {
+            PoolSlot::Live(pool) => Some(pool.clone()),
+            PoolSlot::Unused | PoolSlot::Retired => None,
         }
     }
 
     pub fn is_retired(&self) -> bool {
-        matches!(*self.pool.lock(), Pool::Retired)
+        matches!(*self.slot.lock(), PoolSlot::Retired)
     }
 
-    pub fn retire(&self, dialers: &Dialers) {
-        let pool = std::mem::replace(&mut *self.pool.lock(), Pool::Retired);
-        if let Pool::Live(dialer) = pool {
-            dialers.drain(dialer);
+    pub fn retire(&self, pools: &Pools) {
+        let slot = std::mem::replace(&mut *self.slot.lock(), PoolSlot::Retired);
+        if let PoolSlot::Live(pool) = slot {
+            pools.drain(pool);
         }
     }
 }

@@ -49,24 +49,24 @@ pub struct Plan {
 }
 
 /// What a flow asks of a group.
-pub struct Wish<'a> {
+pub struct Criteria<'a> {
     pub destination: &'a Destination,
     pub affinity: Affinity<'a>,
     /// Nodes and built-in targets that are out of the question.
-    pub shunned: &'a dyn Fn(&str) -> bool,
+    pub excluded: &'a dyn Fn(&str) -> bool,
     /// False when only asking what would be next.
-    pub in_earnest: bool,
+    pub is_for_flow: bool,
 }
 
 impl Exit {
     /// The node or built-in target for a flow.
-    pub fn pick(&self, context: &Context, wish: &Wish<'_>) -> Option<Self> {
-        let udp = matches!(wish.destination, Destination::Udp(_));
+    pub fn pick(&self, context: &Context, criteria: &Criteria<'_>) -> Option<Self> {
+        let udp = matches!(criteria.destination, Destination::Udp(_));
         match self {
             Self::Group(group) if udp && !group.config.udp => None,
-            Self::Group(group) => group.pick(context, wish),
+            Self::Group(group) => group.pick(context, criteria),
             Self::Node(node) if udp && !node.node.udp => None,
-            end => (!(wish.shunned)(end.name())).then(|| end.clone()),
+            end => (!(criteria.excluded)(end.name())).then(|| end.clone()),
         }
     }
 }
@@ -136,17 +136,17 @@ impl GroupExit {
         self.used.swap(false, Relaxed)
     }
 
-    fn pick(&self, context: &Context, wish: &Wish<'_>) -> Option<Exit> {
+    fn pick(&self, context: &Context, criteria: &Criteria<'_>) -> Option<Exit> {
         self.used.store(true, Relaxed);
         let plan = self.plan(context);
         let equals = &plan.order[..plan.equals];
         let favourite = match self.config.strategy {
             Strategy::LoadBalance(Balance::RoundRobin) if !equals.is_empty() => {
-                equals.get(self.turn.fetch_add(wish.in_earnest.into(), Relaxed) % equals.len())
+                equals.get(self.turn.fetch_add(criteria.is_for_flow.into(), Relaxed) % equals.len())
             }
             // The highest score wins, so a member's failure moves only its own sites.
-            Strategy::LoadBalance(balance) if wish.in_earnest => {
-                let key = wish.key(balance);
+            Strategy::LoadBalance(balance) if criteria.is_for_flow => {
+                let key = criteria.key(balance);
                 equals
                     .iter()
                     .max_by_key(|index| mix(key ^ self.hashes[**index]))
@@ -154,7 +154,7 @@ impl GroupExit {
             _ => None,
         };
         let mut order = favourite.into_iter().chain(&plan.order);
-        order.find_map(|index| self.members[*index].pick(context, wish))
+        order.find_map(|index| self.members[*index].pick(context, criteria))
     }
 
     pub fn plan(&self, context: &Context) -> Arc<Plan> {
@@ -276,7 +276,7 @@ impl GroupExit {
     }
 }
 
-impl Wish<'_> {
+impl Criteria<'_> {
     fn key(&self, balance: Balance) -> u64 {
         let source = self
             .affinity

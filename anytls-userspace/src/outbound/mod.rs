@@ -3,12 +3,12 @@
 mod built_in;
 mod check;
 mod describe;
-mod dialers;
 pub mod download;
 mod exit;
 mod group;
 mod health;
 mod overview;
+mod pools;
 mod provider;
 mod refresh;
 mod relay;
@@ -32,30 +32,30 @@ use tokio::sync::watch::{Receiver, Sender};
 
 use built_in::BuiltIn;
 pub use built_in::{DirectResolver, race as connect_to_any};
-use dialers::Dialers;
 use exit::Context;
 pub use overview::{
     Check, GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, Quota, Skipped,
 };
+use pools::Pools;
 pub use provider::Lists;
 use resolver::NodeAddresses;
-pub use steer::{Probe, Refusal, TestResult};
+pub use steer::{Refusal, TestOptions, TestResult};
 pub use stream::{Stream, Tunnel};
-use table::{Sources, Table};
+use table::{ExitTable, Sources};
 
-use crate::anytls::{Dialer, TlsConnector};
+use crate::anytls::{Pool, TlsConnector};
 use crate::config::{Config, Target};
 use crate::net::Resolver;
 use crate::stats::{Counters, Gauge};
 
 pub struct Outbounds {
     built_in: BuiltIn,
-    dialers: Dialers,
+    pools: Pools,
     addresses: Arc<NodeAddresses>,
     resolver: Arc<dyn Resolver>,
     /// Held while a table is built, which flows therefore never wait for.
     sources: Mutex<Sources>,
-    table: Mutex<Arc<Table>>,
+    table: Mutex<Arc<ExitTable>>,
     context: Context,
     shortcuts: Sender<HashMap<Arc<str>, Target>>,
     tests: Arc<Semaphore>,
@@ -78,7 +78,7 @@ impl Outbounds {
             move |node| Arc::new(TlsConnector::new(node, remembering.clone(), budget.clone())) as _;
         Self {
             built_in: BuiltIn::new(counters.clone()),
-            dialers: Dialers::new(Box::new(connect), counters),
+            pools: Pools::new(Box::new(connect), counters),
             addresses,
             resolver,
             sources: Mutex::default(),
@@ -126,21 +126,21 @@ impl Outbounds {
 
     fn rebuild(&self, sources: &Sources) {
         let old = self.table();
-        let new = Arc::new(Table::build(sources, &old));
+        let new = Arc::new(ExitTable::build(sources, &old));
         // So that `status` lists the nodes that the user has written down, used or not.
         for node in &new.own_nodes {
-            node.open(&self.dialers);
+            node.open(&self.pools);
         }
         *self.table.lock() = new.clone();
         for node in old.nodes().filter(|node| !new.holds(node)) {
-            node.retire(&self.dialers);
+            node.retire(&self.pools);
         }
         self.publish_shortcuts();
         let nodes: Vec<_> = new.nodes().map(|node| node.node.clone()).collect();
         self.addresses.keep_only(&nodes);
     }
 
-    fn table(&self) -> Arc<Table> {
+    fn table(&self) -> Arc<ExitTable> {
         self.table.lock().clone()
     }
 
@@ -172,10 +172,10 @@ impl Outbounds {
     }
 
     /// The pools of the current nodes, as far as they have one, then those that still drain.
-    pub fn dialers(&self) -> Vec<Arc<Dialer>> {
+    pub fn pools(&self) -> Vec<Arc<Pool>> {
         let table = self.table();
-        let current = table.nodes().filter_map(|node| node.dialer());
-        current.chain(self.dialers.draining()).collect()
+        let current = table.nodes().filter_map(|node| node.pool());
+        current.chain(self.pools.draining()).collect()
     }
 
     /// How many health checks are under way. Each has a connection that is in no pool.
@@ -186,16 +186,16 @@ impl Outbounds {
     /// The nodes' own addresses, as far as they are known.
     pub fn endpoints(&self) -> Vec<SocketAddr> {
         let nodes: Vec<_> = self
-            .dialers()
+            .pools()
             .iter()
-            .map(|dialer| dialer.node().clone())
+            .map(|pool| pool.node().clone())
             .collect();
         self.addresses.endpoints(&nodes)
     }
 
     pub fn network_changed(&self) {
-        for dialer in self.dialers() {
-            dialer.network_changed();
+        for pool in self.pools() {
+            pool.network_changed();
         }
         let table = self.table();
         for node in table.nodes() {
@@ -217,8 +217,8 @@ impl Outbounds {
                 provider.retired.cancel();
             }
             let table = std::mem::take(&mut *self.table.lock());
-            table.nodes().for_each(|node| node.retire(&self.dialers));
+            table.nodes().for_each(|node| node.retire(&self.pools));
         }
-        self.dialers.close().await;
+        self.pools.close().await;
     }
 }

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::Quota;
-use super::table::{Sources, Table};
+use super::table::{ExitTable, Sources};
 use crate::config::{
     Config, Download, Error, Node, NodeList, NodeSource, ProxyProvider, quote, reader,
 };
@@ -68,7 +68,10 @@ impl Lists {
             first_error = first_error.or(notes.first().cloned());
             warnings.extend(notes);
         }
-        let table = Table::build(&Sources::new(config, providers.clone()), &Table::default());
+        let table = ExitTable::build(
+            &Sources::new(config, providers.clone()),
+            &ExitTable::default(),
+        );
         if table.nodes().next().is_none() && !providers.iter().any(|it| it.is_awaited()) {
             return Err(Error::new(
                 first_error.unwrap_or_else(|| "no provider has a node".into()),

@@ -6,10 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::exit::{Exit, NodeExit};
-use super::group::Wish;
+use super::group::Criteria;
 use super::health::Tier;
 use super::{Affinity, Outbounds};
-use crate::anytls::{Dialer, Patience};
+use crate::anytls::{Patience, Pool};
 use crate::flow::{Destination, Error, Failure, Flow};
 
 /// Nodes that get a brief try, before the best one gets the flow's full patience.
@@ -114,15 +114,15 @@ impl Outbounds {
                 patience: Patience::Full,
             });
         };
-        let pick = |in_earnest, shunned: &dyn Fn(&str) -> bool| {
+        let pick = |is_for_flow, excluded: &dyn Fn(&str) -> bool| {
             let destination = &flow.destination;
             exit.pick(
                 &self.context,
-                &Wish {
+                &Criteria {
                     destination,
                     affinity,
-                    shunned,
-                    in_earnest,
+                    excluded,
+                    is_for_flow,
                 },
             )
         };
@@ -159,15 +159,15 @@ impl Outbounds {
         flow: Flow,
         affinity: Affinity<'_>,
     ) -> Result<(), Failure> {
-        let dialer = match &attempt.end {
+        let pool = match &attempt.end {
             Exit::BuiltIn(target) => {
                 return self.built_in.relay(target, flow, affinity.source).await;
             }
-            Exit::Node(node) => node.open(&self.dialers),
+            Exit::Node(node) => node.open(&self.pools),
             Exit::Group(_) => None,
         };
-        match dialer {
-            Some(dialer) => dialer.relay(flow, attempt.patience).await,
+        match pool {
+            Some(pool) => pool.relay(flow, attempt.patience).await,
             None => Err(undelivered(Error::Retired, flow)),
         }
     }
@@ -176,9 +176,7 @@ impl Outbounds {
         if let Exit::Node(node) = end
             && !matches!(error, Error::NoUdp | Error::Busy | Error::AddressChanged)
         {
-            let last_success = node
-                .dialer()
-                .and_then(|dialer| dialer.report().last_success);
+            let last_success = node.pool().and_then(|pool| pool.report().last_success);
             node.health
                 .lock()
                 .fail(Instant::now(), error.to_string(), last_success);
@@ -190,17 +188,17 @@ impl Outbounds {
 /// A first dial over a long path takes a while, and so does the queue behind a burst of flows.
 async fn is_only_slow(node: &Arc<NodeExit>) -> bool {
     let is_down = node.health.lock().is_alive() == Some(false);
-    match node.dialer().filter(|_| !is_down) {
-        Some(dialer) => dialer.report().round_trip.is_none() || is_carrying(&dialer).await,
+    match node.pool().filter(|_| !is_down) {
+        Some(pool) => pool.report().round_trip.is_none() || is_carrying(&pool).await,
         None => false,
     }
 }
 
 /// Whether bytes are coming from the node right now.
-pub(super) async fn is_carrying(dialer: &Dialer) -> bool {
-    let before = dialer.report().bytes_down;
+pub(super) async fn is_carrying(pool: &Pool) -> bool {
+    let before = pool.report().bytes_down;
     tokio::time::sleep(LISTEN).await;
-    dialer.report().bytes_down > before
+    pool.report().bytes_down > before
 }
 
 fn undelivered(error: Error, flow: Flow) -> Failure {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::Outbounds;
 use super::check::{Trial, milliseconds};
 use super::exit::Exit;
-use super::table::Table;
+use super::table::ExitTable;
 use crate::config::{HealthCheck, Page, Secret, Strategy, closest, quote};
 use crate::flow::Error;
 use crate::net::http::Url;
@@ -35,7 +35,7 @@ pub enum Refusal {
 
 /// How to test. What is left out is as the config has it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Probe {
+pub struct TestOptions {
     pub url: Option<String>,
     pub timeout: Option<Duration>,
 }
@@ -91,7 +91,7 @@ impl Outbounds {
     pub async fn test(
         self: &Arc<Self>,
         name: Option<&str>,
-        probe: &Probe,
+        options: &TestOptions,
     ) -> Result<Vec<TestResult>, Refusal> {
         let table = self.table();
         let names = table.groups.iter().map(|group| &*group.config.name);
@@ -107,7 +107,7 @@ impl Outbounds {
             Some(end) => (vec![end], None),
         };
         drop(table);
-        Ok(self.test_all(&exits, &probe.trial(check)?).await)
+        Ok(self.test_all(&exits, &options.trial(check)?).await)
     }
 
     pub async fn test_provider(self: &Arc<Self>, name: &str) -> Result<Vec<TestResult>, Refusal> {
@@ -119,7 +119,7 @@ impl Outbounds {
         Ok(self
             .test_all(
                 &exits,
-                &Probe::default().trial(provider.config.check.clone())?,
+                &TestOptions::default().trial(provider.config.check.clone())?,
             )
             .await)
     }
@@ -169,7 +169,7 @@ impl Outbounds {
     }
 }
 
-impl Probe {
+impl TestOptions {
     fn trial(&self, check: Option<HealthCheck>) -> Result<Trial, Refusal> {
         let HealthCheck {
             mut page, timeout, ..
@@ -193,7 +193,7 @@ impl Probe {
     }
 }
 
-fn no_provider(table: &Table, name: &str) -> Refusal {
+fn no_provider(table: &ExitTable, name: &str) -> Refusal {
     let names = table
         .providers
         .iter()

@@ -20,7 +20,7 @@ pub struct Sources {
 
 /// Never changes; an update builds another.
 #[derive(Default)]
-pub struct Table {
+pub struct ExitTable {
     pub own_nodes: Vec<Arc<NodeExit>>,
     pub providers: Vec<(Arc<Provider>, Vec<Arc<NodeExit>>)>,
     /// In the file's order.
@@ -40,7 +40,7 @@ impl Sources {
     }
 }
 
-impl Table {
+impl ExitTable {
     /// Nodes that `previous` has too are taken over from it. Filters make this slow.
     pub fn build(sources: &Sources, previous: &Self) -> Self {
         let mut table = Self {

@@ -6,12 +6,12 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
-use super::Router;
+use super::RuleSet;
 use super::loader::Loader;
 use crate::config::Behavior;
 use crate::file;
 
-impl Router {
+impl RuleSet {
     /// Makes `bytes` the last good copy at `path`, and returns whether they differ from it.
     pub fn keep_list(&self, behavior: Behavior, path: &Path, bytes: &[u8]) -> Result<bool> {
         let (_, tally) = Loader::new(&self.config).parse_list(bytes, behavior)?;

@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::flow::{Fact, Facts, Flow, normal_name};
 use super::kernel::compile;
 use super::learned::Names;
-use super::{Router, Routing};
+use super::{Router, RuleSet};
 use crate::config::{Mode, Network, Target};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Question {
+pub struct ExplainRequest {
     pub name: Option<String>,
     pub address: Option<IpAddr>,
     pub port: u16,
@@ -23,7 +23,7 @@ pub struct Question {
     pub interface: Option<String>,
 }
 
-impl Question {
+impl ExplainRequest {
     pub const RESOLVE_LIMIT: Duration = Duration::from_secs(3);
 
     /// Takes one of the name's addresses: in the client's family, or else IPv4.
@@ -64,14 +64,14 @@ pub enum Decider {
     Daemon,
 }
 
-impl Routing {
+impl Router {
     /// `is_local` knows the destinations that are direct whatever the rules say.
     pub fn explain(
         &self,
-        question: &Question,
+        question: &ExplainRequest,
         is_local: impl Fn(SocketAddr) -> bool,
     ) -> Explanation {
-        let router = self.router();
+        let rule_set = self.rule_set();
         let asked = question.name.as_deref().map(normal_name);
         let address = (question.address.map(|address| address.to_canonical()))
             .or_else(|| self.names.lock().learned.address_of(asked.as_deref()?));
@@ -92,8 +92,8 @@ impl Routing {
             port: flow.port,
             network: flow.network,
             interface: question.interface.clone(),
-            needs_address: address.is_none() && router.depends_on_address(&flow),
-            mode: router.mode(),
+            needs_address: address.is_none() && rule_set.depends_on_address(&flow),
+            mode: rule_set.mode(),
             rule: None,
             rule_number: None,
             target: Target::Direct.name().into(),
@@ -105,15 +105,15 @@ impl Routing {
             return explanation;
         }
 
-        let (verdict, is_named) = self.kernel_verdict(&router, &flow);
-        let by_name = router.decide(&flow);
+        let (verdict, is_named) = self.kernel_verdict(&rule_set, &flow);
+        let by_name = rule_set.decide(&flow);
         if verdict != Verdict::Proxy && !is_named {
             flow.name = None;
         }
-        let decision = router.decide(&flow);
-        let exit = router.shortcut(decision.target);
+        let decision = rule_set.decide(&flow);
+        let exit = rule_set.shortcut(decision.target);
         explanation.reason = match verdict {
-            Verdict::Proxy if router.answers_dns() && flow.port == 53 => {
+            Verdict::Proxy if rule_set.answers_dns() && flow.port == 53 => {
                 "the daemon answers DNS queries itself"
             }
             Verdict::Proxy if matches!(exit, Target::Proxy(_)) => "the daemon relays it to a node",
@@ -128,7 +128,7 @@ impl Routing {
         if verdict == Verdict::Proxy {
             explanation.decided_by = Decider::Daemon;
         }
-        explanation.rule = decision.rule.map(|rule| router.rules()[rule].to_string());
+        explanation.rule = decision.rule.map(|rule| rule_set.rules()[rule].to_string());
         explanation.rule_number = decision.rule.map(|rule| rule + 1);
         explanation.target = decision.target.name().into();
         explanation.exit = exit.name().into();
@@ -136,16 +136,16 @@ impl Routing {
     }
 
     /// Once the client has looked the name up, and whether the kernel has a name to go by then.
-    fn kernel_verdict(&self, router: &Router, flow: &Flow<'_>) -> (Verdict, bool) {
+    fn kernel_verdict(&self, rule_set: &RuleSet, flow: &Flow<'_>) -> (Verdict, bool) {
         let names = self.names.lock();
         let known = flow.address.and_then(|address| names.learned.get(address));
-        let looked_up = flow.name.filter(|_| router.answers_dns()).map(Fact::Is);
+        let looked_up = flow.name.filter(|_| rule_set.answers_dns()).map(Fact::Is);
         let known = known.into_iter().flat_map(Names::facts);
         let all: Vec<_> = known.chain(looked_up).collect();
         let diagram = if all.is_empty() {
-            compile::unnamed(router, &Facts::of(flow, Fact::Absent)).ok()
+            compile::unnamed(rule_set, &Facts::of(flow, Fact::Absent)).ok()
         } else {
-            let each = |name: &Fact<&str>| compile::named(router, &Facts::of(flow, *name)).ok();
+            let each = |name: &Fact<&str>| compile::named(rule_set, &Facts::of(flow, *name)).ok();
             Some(compile::shared(all.iter().filter_map(each)))
         };
         let verdict = diagram.map_or(Verdict::Proxy, |diagram| diagram.constant());

@@ -9,14 +9,14 @@ mod learned;
 mod loader;
 mod matcher;
 mod router;
-mod routing;
+mod rule_set;
 mod saved;
 mod sets;
 #[cfg(test)]
 mod tests;
 
-pub use explain::{Decider, Explanation, Question};
+pub use explain::{Decider, ExplainRequest, Explanation};
 pub use flow::{Client, Flow};
 pub use loader::List;
 pub use router::Router;
-pub use routing::Routing;
+pub use rule_set::RuleSet;

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::Routing;
+use super::Router;
 use super::learned::Learned;
 use crate::file;
 
@@ -26,7 +26,7 @@ struct Saved {
     names: Vec<(IpAddr, Option<String>, u64)>,
 }
 
-impl Routing {
+impl Router {
     pub fn save_names(&self, path: &Path) -> Result<()> {
         let now = Instant::now();
         let mut names = Vec::new();

@@ -17,7 +17,7 @@ pub use rates::{Rate, Rates};
 
 #[derive(Debug, Default)]
 pub struct Counters {
-    pub dialers: Gauge,
+    pub pools: Gauge,
     pub sessions: Gauge,
     pub idle_sessions: Gauge,
     pub active_streams: Gauge,
@@ -46,7 +46,7 @@ impl Counters {
     pub fn snapshot(&self) -> Stats {
         let runtime = tokio::runtime::Handle::try_current();
         Stats {
-            dialers: self.dialers.get() as u64,
+            dialers: self.pools.get() as u64,
             sessions: self.sessions.get() as u64,
             idle_sessions: self.idle_sessions.get() as u64,
             active_streams: self.active_streams.get() as u64,

@@ -1,4 +1,4 @@
-//! A node's pool of sessions, behind its [`Dialer`].
+//! A node's pool of sessions, behind its [`Pool`].
 
 mod backoff;
 mod demand;
@@ -19,7 +19,7 @@ use tokio::time::Instant;
 
 pub use report::{NodeReport, SessionReport};
 use state::Waiter;
-use tasks::Pool;
+use tasks::Driver;
 
 use super::closing;
 use super::peer::Peer;
@@ -34,8 +34,8 @@ const WAIT_LIMIT: Duration = Duration::from_secs(10);
 const MAX_RETRIES: u8 = 8;
 
 /// Carries flows to one node. Dropping it cuts them; [`Self::close`] also waits for its tasks.
-pub struct Dialer {
-    pool: Arc<Pool>,
+pub struct Pool {
+    driver: Arc<Driver>,
     _counted: Share,
 }
 
@@ -48,23 +48,23 @@ pub enum Patience {
     Brief,
 }
 
-impl Dialer {
+impl Pool {
     pub fn new(node: Arc<Node>, connector: Arc<dyn Connector>, counters: Arc<Counters>) -> Self {
-        let counted = counters.dialers.hold(1);
+        let counted = counters.pools.hold(1);
         let peer = Arc::new(Peer::new(node, counters));
         Self {
-            pool: Arc::new(Pool::new(peer, connector)),
+            driver: Arc::new(Driver::new(peer, connector)),
             _counted: counted,
         }
     }
 
     pub fn node(&self) -> &Arc<Node> {
-        &self.pool.peer.node
+        &self.driver.peer.node
     }
 
     /// Gives a round trip to go by until a session has measured one.
     pub fn expect_round_trip(&self, round_trip: Duration) {
-        self.pool
+        self.driver
             .peer
             .learned
             .lock()
@@ -74,7 +74,7 @@ impl Dialer {
 
     /// Carries a flow until it ends. Dropping the future cuts the flow and frees all that it held.
     pub async fn relay(&self, mut flow: Flow, patience: Patience) -> Result<(), Failure> {
-        let peer = &self.pool.peer;
+        let peer = &self.driver.peer;
         if matches!(flow.destination, Destination::Udp(_)) && !peer.node.udp {
             return Err(Failure {
                 error: Error::NoUdp,
@@ -101,9 +101,9 @@ impl Dialer {
                 deadline,
                 has_alternative,
             };
-            self.pool.update(|state, now| state.submit(now, waiter));
+            self.driver.update(|state, now| state.submit(now, waiter));
             match (Pending {
-                pool: &self.pool,
+                driver: &self.driver,
                 outcome: Some(outcome),
             })
             .wait()
@@ -127,7 +127,7 @@ impl Dialer {
                     }
                     let refused = matches!(error, Error::Password | Error::Alert(_));
                     let hopeless =
-                        refused && (has_alternative || self.pool.shared.lock().state.is_down());
+                        refused && (has_alternative || self.driver.shared.lock().state.is_down());
                     if retries == MAX_RETRIES || now >= deadline || hopeless {
                         break (error, Some(back));
                     }
@@ -144,21 +144,21 @@ impl Dialer {
 
     /// Retires the sessions whose address or route has changed, and doubts the rest.
     pub fn network_changed(&self) {
-        self.pool.update(|state, _| {
-            state.recheck_paths(|socket| self.pool.connector.check_path(socket));
+        self.driver.update(|state, _| {
+            state.recheck_paths(|socket| self.driver.connector.check_path(socket));
         });
     }
 
     /// Takes no more flows, and closes each session as its streams end.
     pub fn retire(&self) {
-        self.pool.update(|state, _| state.retire());
-        self.pool.stop_dials.cancel();
-        self.pool.tasks.close();
+        self.driver.update(|state, _| state.retire());
+        self.driver.stop_dials.cancel();
+        self.driver.tasks.close();
     }
 
-    /// Completes when a retired dialer's last task has ended.
+    /// Completes when a retired pool's last task has ended.
     pub async fn drained(&self) {
-        self.pool.tasks.wait().await;
+        self.driver.tasks.wait().await;
     }
 
     /// Cuts every stream, closes every session and joins every task.
@@ -169,7 +169,7 @@ impl Dialer {
 
     fn abort(&self) {
         self.retire();
-        for member in self.pool.shared.lock().state.members.values() {
+        for member in self.driver.shared.lock().state.members.values() {
             member
                 .handle
                 .order(|orders| orders.abort = Some(Error::Retired));
@@ -177,7 +177,7 @@ impl Dialer {
     }
 }
 
-impl Drop for Dialer {
+impl Drop for Pool {
     fn drop(&mut self) {
         self.abort();
     }
@@ -185,7 +185,7 @@ impl Drop for Dialer {
 
 /// A submitted flow. If it is dropped while still in the queue, it leaves at once.
 struct Pending<'a> {
-    pool: &'a Arc<Pool>,
+    driver: &'a Arc<Driver>,
     outcome: Option<oneshot::Receiver<Outcome>>,
 }
 
@@ -203,7 +203,7 @@ impl Pending<'_> {
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         if self.outcome.take().is_some() {
-            self.pool.update(|state, _| {
+            self.driver.update(|state, _| {
                 state
                     .waiters
                     .retain(|waiter| !waiter.ticket.reply.is_closed());

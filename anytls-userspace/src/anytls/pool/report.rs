@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Dialer;
+use super::Pool;
 use super::state::Stage;
 use crate::anytls::transport::SocketId;
 use crate::flow::Error;
@@ -42,11 +42,11 @@ pub struct SessionReport {
     pub socket: SocketId,
 }
 
-impl Dialer {
+impl Pool {
     pub fn report(&self) -> NodeReport {
-        let peer = &self.pool.peer;
+        let peer = &self.driver.peer;
         let round_trip = peer.learned.lock().round_trip;
-        let state = &self.pool.shared.lock().state;
+        let state = &self.driver.shared.lock().state;
         NodeReport {
             name: peer.node.name.clone(),
             sessions: state.members.len(),
@@ -66,7 +66,7 @@ impl Dialer {
 
     pub fn sessions(&self) -> Vec<SessionReport> {
         let now = Instant::now();
-        let state = &self.pool.shared.lock().state;
+        let state = &self.driver.shared.lock().state;
         let reports = state.members.values().map(|member| SessionReport {
             id: member.handle.id,
             node: self.node().name.clone(),

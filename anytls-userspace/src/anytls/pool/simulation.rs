@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::state::Stage;
 use super::state::plan::MAX_STREAMS;
-use super::{Dialer, Patience};
+use super::{Patience, Pool};
 use crate::anytls::testing::{Client, Connection, Mood, Server, node, pass, port};
 use crate::anytls::transport::Path;
 use crate::config::PoolOptions;
@@ -23,7 +23,7 @@ struct World {
     server: Arc<Server>,
     counters: Arc<Counters>,
     /// The last is current; the others are retired.
-    dialers: Vec<Arc<Dialer>>,
+    pools: Vec<Arc<Pool>>,
     clients: Vec<Client>,
     requests: Vec<Vec<u8>>,
     echoes: usize,
@@ -37,21 +37,21 @@ impl World {
             reuse: self.rng.u8(..5) > 0,
             ..PoolOptions::default()
         };
-        self.dialers.iter().for_each(|dialer| dialer.retire());
-        self.dialers.push(Arc::new(Dialer::new(
+        self.pools.iter().for_each(|pool| pool.retire());
+        self.pools.push(Arc::new(Pool::new(
             Arc::new(node("simulated", options)),
             self.server.clone(),
             self.counters.clone(),
         )));
     }
 
-    fn dialer(&self) -> &Arc<Dialer> {
-        self.dialers.last().unwrap()
+    fn pool(&self) -> &Arc<Pool> {
+        self.pools.last().unwrap()
     }
 
     async fn open(&mut self, port: u16) {
         let patience = self.rng.choice([Patience::Full, Patience::Brief]).unwrap();
-        let mut client = Client::open(self.dialer().clone(), port, patience);
+        let mut client = Client::open(self.pool().clone(), port, patience);
         let request = format!("request {:05}", self.requests.len()).into_bytes();
         client.send(&request).await;
         let mut reply = vec![0; request.len()];
@@ -99,11 +99,9 @@ impl World {
             (85..87, ..) => self.reload(),
             (87, ..) => {
                 self.server.0.lock().path = self.rng.choice([Path::Same, Path::Moved, Path::Lost]);
-                self.dialers
-                    .iter()
-                    .for_each(|dialer| dialer.network_changed());
+                self.pools.iter().for_each(|pool| pool.network_changed());
             }
-            (88, ..) if self.dialers.len() > 1 => self.dialers[0].close().await,
+            (88, ..) if self.pools.len() > 1 => self.pools[0].close().await,
             _ => pass(self.rng.choice([1, 30, 400, 3000, 20_000]).unwrap()).await,
         }
         pass(1).await;
@@ -111,9 +109,9 @@ impl World {
 
     fn check(&self) {
         let (mut sessions, mut idle, mut streams, mut dials, mut waiting) = (0, 0, 0, 0, 0);
-        for dialer in &self.dialers {
-            let state = &dialer.pool.shared.lock().state;
-            assert!(state.members.len() + state.dialing <= dialer.node().pool.max_sessions);
+        for pool in &self.pools {
+            let state = &pool.driver.shared.lock().state;
+            assert!(state.members.len() + state.dialing <= pool.node().pool.max_sessions);
             for (id, member) in &state.members {
                 let listed = state.idle.iter().filter(|idle| *idle == id).count();
                 match member.stage {
@@ -142,8 +140,7 @@ impl World {
             waiting += state.waiters.len();
         }
         let counted = self.counters.snapshot();
-        let expected =
-            [self.dialers.len(), sessions, idle, streams, dials].map(|count| count as u64);
+        let expected = [self.pools.len(), sessions, idle, streams, dials].map(|count| count as u64);
         assert_eq!(
             [
                 counted.dialers,
@@ -155,11 +152,11 @@ impl World {
             expected
         );
         assert_eq!(sessions, self.server.open());
-        // Each flow's task holds its dialer.
+        // Each flow's task holds its pool.
         let flows: usize = self
-            .dialers
+            .pools
             .iter()
-            .map(|dialer| Arc::strong_count(dialer) - 1)
+            .map(|pool| Arc::strong_count(pool) - 1)
             .sum();
         assert!(streams + waiting <= flows);
     }
@@ -173,7 +170,7 @@ async fn simulate(seed: u64) -> usize {
         rng: Rng::with_seed(seed),
         server,
         counters,
-        dialers: Vec::new(),
+        pools: Vec::new(),
         clients: Vec::new(),
         requests: Vec::new(),
         echoes: 0,
@@ -201,11 +198,11 @@ async fn simulate(seed: u64) -> usize {
     );
     assert!(
         world
-            .dialers
+            .pools
             .iter()
-            .all(|dialer| dialer.pool.tasks.is_empty() && Arc::strong_count(dialer) == 1)
+            .all(|pool| pool.driver.tasks.is_empty() && Arc::strong_count(pool) == 1)
     );
-    Client::open(world.dialer().clone(), port::ECHO, Patience::Full)
+    Client::open(world.pool().clone(), port::ECHO, Patience::Full)
         .echo(b"and it still works")
         .await;
 

@@ -17,7 +17,7 @@ use crate::anytls::transport::Connector;
 use crate::cores;
 use crate::flow::Error;
 
-pub struct Pool {
+pub struct Driver {
     pub peer: Arc<Peer>,
     pub connector: Arc<dyn Connector>,
     pub shared: Mutex<Shared>,
@@ -32,7 +32,7 @@ pub struct Shared {
     keeper: Option<Instant>,
 }
 
-impl Pool {
+impl Driver {
     pub fn new(peer: Arc<Peer>, connector: Arc<dyn Connector>) -> Self {
         Self {
             shared: Mutex::new(Shared {
@@ -72,7 +72,7 @@ impl Pool {
         for _ in 0..dials {
             let id = NEXT_ID.fetch_add(1, Relaxed);
             let slot = Slot {
-                pool: self.clone(),
+                driver: self.clone(),
                 id,
                 round,
                 released: false,
@@ -99,7 +99,7 @@ impl Pool {
 
 /// A place among `max-sessions`, released however its task ends.
 struct Slot {
-    pool: Arc<Pool>,
+    driver: Arc<Driver>,
     id: u64,
     round: u32,
     released: bool,
@@ -107,25 +107,25 @@ struct Slot {
 
 impl Slot {
     async fn fill(mut self) {
-        let pool = self.pool.clone();
-        pool.peer.counters.dials.add(1);
+        let driver = self.driver.clone();
+        driver.peer.counters.dials.add(1);
         let began = Instant::now();
-        let dialled = pool
+        let dialled = driver
             .stop_dials
-            .run_until_cancelled(pool.connector.connect())
+            .run_until_cancelled(driver.connector.connect())
             .await;
         let transport = match dialled.unwrap_or(Err(Error::Retired)) {
             Ok(transport) => transport,
             Err(error) => return self.release(Some(&error)),
         };
 
-        pool.peer.counters.dial_time.observe(began.elapsed());
+        driver.peer.counters.dial_time.observe(began.elapsed());
         let handle = Arc::new(Handle::new(self.id, transport.socket()));
-        pool.update(|state, now| state.join(now, handle.clone()));
-        let mut session = Session::new(&pool.peer, &handle, &self, transport, began.elapsed());
+        driver.update(|state, now| state.join(now, handle.clone()));
+        let mut session = Session::new(&driver.peer, &handle, &self, transport, began.elapsed());
         let ended = session.run().await;
         // The pool hears first, so that the flows which come back find it already wary.
-        pool.update(|state, now| state.leave(now, self.id, self.round, ended.as_ref().err()));
+        driver.update(|state, now| state.leave(now, self.id, self.round, ended.as_ref().err()));
         let error = ended.err().unwrap_or(Error::Closed);
         session.abandon(&error);
         self.released = true;
@@ -136,7 +136,7 @@ impl Slot {
 
     fn release(&mut self, error: Option<&Error>) {
         if !std::mem::replace(&mut self.released, true) {
-            self.pool
+            self.driver
                 .update(|state, now| state.leave(now, self.id, self.round, error));
         }
     }
@@ -144,7 +144,7 @@ impl Slot {
 
 impl Owner for Slot {
     fn report(&self, event: Event) {
-        self.pool
+        self.driver
             .update(|state, now| state.on_event(now, self.id, event));
     }
 }

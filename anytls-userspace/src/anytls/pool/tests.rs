@@ -82,7 +82,7 @@ async fn without_reuse_a_session_carries_one_stream() {
         rig.open(port::ECHO),
     );
     pass(1000).await;
-    assert_eq!(rig.dialer.report().waiting_flows, 1);
+    assert_eq!(rig.pool.report().waiting_flows, 1);
     first.close().await.unwrap();
     third.echo(b"ping").await;
     assert_eq!(
@@ -156,7 +156,7 @@ async fn every_waiter_is_answered_by_its_deadline() {
     pass(1000).await;
     clients.drain(..50).for_each(|client| client.task.abort());
     pass(1).await;
-    assert_eq!(rig.dialer.report().waiting_flows, 150);
+    assert_eq!(rig.pool.report().waiting_flows, 150);
     pass(9000).await;
     assert!(clients.iter().all(|client| client.task.is_finished()));
     pass(5100).await;
@@ -171,7 +171,7 @@ async fn a_flow_with_an_alternative_comes_back_quickly() {
         rig.server.each(Connection::drop_silently);
         rig.server.set(mood);
         let (mut client, start) = (
-            Client::open(rig.dialer.clone(), port::ECHO, Patience::Brief),
+            Client::open(rig.pool.clone(), port::ECHO, Patience::Brief),
             Instant::now(),
         );
         client.send(HELLO).await;
@@ -215,7 +215,7 @@ async fn a_new_route_retires_sessions_and_a_lost_address_cuts_them() {
     pass(100).await;
     let change = |path| {
         rig.server.0.lock().path = Some(path);
-        rig.dialer.network_changed();
+        rig.pool.network_changed();
         pass(100)
     };
     change(Path::Same).await;
@@ -236,12 +236,12 @@ async fn a_retired_pool_drains_and_a_closed_one_leaves_nothing() {
     let rig = Rig::new(|_| {});
     let (mut client, _stalled) = (rig.echoing().await, rig.open(port::FLOOD));
     pass(100).await;
-    rig.dialer.retire();
+    rig.pool.retire();
     assert_eq!(rig.open(port::ECHO).failure().await, (Error::Retired, true));
     client.echo(b"still here").await;
     assert_eq!(rig.gauges(), (2, 0, 2));
 
-    rig.dialer.close().await;
+    rig.pool.close().await;
     assert_eq!((rig.gauges(), rig.server.open()), ((0, 0, 0), 0));
     assert_eq!(client.failure().await, (Error::Retired, false));
     pass(1).await;
@@ -253,7 +253,7 @@ async fn a_pool_full_of_retired_or_stuck_sessions_gives_one_up() {
     let rig = Rig::lean(2);
     let _old = (rig.echoing().await, rig.echoing().await);
     rig.server.0.lock().path = Some(Path::Moved);
-    rig.dialer.network_changed();
+    rig.pool.network_changed();
     let _new = (rig.echoing().await, rig.echoing().await);
     assert_eq!(rig.server.map(Connection::is_open), [false, true, true]);
 

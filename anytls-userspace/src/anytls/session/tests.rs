@@ -1,4 +1,4 @@
-//! Streams and health, through a dialer on a paused clock.
+//! Streams and health, through a pool on a paused clock.
 
 use std::time::Duration;
 
@@ -282,7 +282,7 @@ async fn an_unanswered_authentication_is_bounded() {
     pass(6000).await;
     assert_eq!(rig.gauges(), (1, 0, 1));
     assert_eq!(
-        rig.dialer.report().last_failure.unwrap().1,
+        rig.pool.report().last_failure.unwrap().1,
         Error::AuthenticationTimeout
     );
 }

@@ -1,4 +1,4 @@
-//! A dialer, its server and its clients, all in memory, for tests on a paused clock.
+//! A pool, its server and its clients, all in memory, for tests on a paused clock.
 
 mod mirror;
 mod pipe;
@@ -14,7 +14,7 @@ use tokio::time::timeout;
 pub use mirror::Mirror;
 pub use server::{Connection, DIAL_TIME, FLOOD_BYTES, Mood, Server, flood_byte, port};
 
-use super::{Dialer, Patience};
+use super::{Patience, Pool};
 use crate::config::{self, Node, PoolOptions};
 use crate::flow::{Error, Flow};
 use crate::net::Address;
@@ -37,7 +37,7 @@ pub async fn pass(milliseconds: u64) {
 }
 
 pub struct Rig {
-    pub dialer: Arc<Dialer>,
+    pub pool: Arc<Pool>,
     pub server: Arc<Server>,
     pub counters: Arc<Counters>,
 }
@@ -47,13 +47,13 @@ impl Rig {
         let mut options = PoolOptions::default();
         adjust(&mut options);
         let (server, counters) = (Arc::<Server>::default(), Arc::<Counters>::default());
-        let dialer = Arc::new(Dialer::new(
+        let pool = Arc::new(Pool::new(
             Arc::new(node("test", options)),
             server.clone(),
             counters.clone(),
         ));
         Self {
-            dialer,
+            pool,
             server,
             counters,
         }
@@ -65,7 +65,7 @@ impl Rig {
     }
 
     pub fn open(&self, port: u16) -> Client {
-        Client::open(self.dialer.clone(), port, Patience::Full)
+        Client::open(self.pool.clone(), port, Patience::Full)
     }
 
     pub async fn echoing(&self) -> Client {
@@ -98,12 +98,11 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn open(dialer: Arc<Dialer>, port: u16, patience: Patience) -> Self {
+    pub fn open(pool: Arc<Pool>, port: u16, patience: Patience) -> Self {
         let (io, endpoint) = tokio::io::duplex(16 * 1024);
         let flow = Flow::tcp(endpoint, Address::Ip(([203, 0, 113, 1], port).into()));
         let relay = async move {
-            dialer
-                .relay(flow, patience)
+            pool.relay(flow, patience)
                 .await
                 .map_err(|failure| (failure.error, failure.undelivered.is_some()))
         };

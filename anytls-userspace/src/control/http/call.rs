@@ -12,14 +12,14 @@ use tokio::time::timeout;
 
 use super::CLIENT_LIMIT;
 use super::reply::Problem;
-use crate::inbound::Pass;
+use crate::inbound::Permit;
 
 const MAX_BODY: usize = 64 * 1024;
 
 pub struct Call {
     pub request: Request<Incoming>,
     /// The connection's place among the clients.
-    pub pass: Arc<Pass>,
+    pub permit: Arc<Permit>,
 }
 
 impl Call {

@@ -38,7 +38,7 @@ pub fn send(
     messages: impl Stream<Item = Result<Bytes, Problem>> + Send + 'static,
 ) -> Reply {
     let messages = messages.filter_map(|message| std::future::ready(message.ok()));
-    let (Call { request, pass }, retired) = (call, api.retired.clone());
+    let (Call { request, permit }, retired) = (call, api.retired.clone());
     if !is_websocket(request.headers()) {
         let messages = messages.take_until(retired.cancelled_owned());
         return Ok(reply::streamed(reply::JSON, messages.map(Ok)));
@@ -58,7 +58,7 @@ pub fn send(
     headers.extend(proof.map(|proof| (header::SEC_WEBSOCKET_ACCEPT, proof)));
     let messages = messages.boxed();
     tokio::spawn(retired.run_until_cancelled_owned(async move {
-        let _pass = pass;
+        let _permit = permit;
         if let Ok(connection) = hyper::upgrade::on(request).await {
             pump(connection, messages).await;
         }

@@ -33,11 +33,7 @@ pub fn report(gateway: &Gateway) -> Reply {
         "version",
         [(env!("CARGO_PKG_VERSION"), 1)],
     );
-    let nodes = gateway
-        .outbounds
-        .dialers()
-        .into_iter()
-        .map(|it| it.report());
+    let nodes = gateway.outbounds.pools().into_iter().map(|it| it.report());
     page.nodes(
         &nodes
             .filter(|it| !it.retired)

@@ -28,7 +28,7 @@ use tracing::{info, warn};
 
 use super::Gateway;
 use crate::config::{self, Config};
-use crate::inbound::{Admission, Pass};
+use crate::inbound::{Admission, Permit};
 use guard::Guard;
 
 /// One address gets three quarters of them. A dashboard's tab takes about ten.
@@ -117,8 +117,8 @@ impl Api {
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            if let Some(pass) = admission.admit(from.ip()) {
-                tokio::spawn(self.clone().attend(stream, Arc::new(pass)));
+            if let Some(permit) = admission.admit(from.ip()) {
+                tokio::spawn(self.clone().attend(stream, Arc::new(permit)));
             } else {
                 warn!(
                     "the HTTP API refuses {}: too many connections are open",
@@ -129,13 +129,13 @@ impl Api {
         }
     }
 
-    /// A WebSocket outlives this, and takes `pass` along.
-    async fn attend(self: Arc<Self>, stream: TcpStream, pass: Arc<Pass>) {
+    /// A WebSocket outlives this, and takes `permit` along.
+    async fn attend(self: Arc<Self>, stream: TcpStream, permit: Arc<Permit>) {
         if limit_stalls(&stream).is_err() {
             return;
         }
         let service = service_fn(|request| async {
-            Ok::<_, Infallible>(self.answer(request, pass.clone()).await)
+            Ok::<_, Infallible>(self.answer(request, permit.clone()).await)
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())

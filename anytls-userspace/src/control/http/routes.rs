@@ -11,12 +11,12 @@ use super::call::{self, Call};
 use super::clash::{configs, connections, live, proxies, rules};
 use super::reply::{self, Problem, Reply, Response};
 use super::{Api, Gateway, metrics, ui};
-use crate::inbound::Pass;
+use crate::inbound::Permit;
 
 impl Api {
-    pub(super) async fn answer(&self, request: Request<Incoming>, pass: Arc<Pass>) -> Response {
+    pub(super) async fn answer(&self, request: Request<Incoming>, permit: Arc<Permit>) -> Response {
         let origin = self.guard.listed_origin(request.headers());
-        let reply = self.screen(Call { request, pass }).await;
+        let reply = self.screen(Call { request, permit }).await;
         let mut response = reply.unwrap_or_else(Problem::into_response);
         let status = response.status();
         let headers = response.headers_mut();

@@ -21,7 +21,7 @@ use crate::datapath::has_ipv6;
 use crate::dns::{self, Carrier, Entrance, Query};
 use crate::inbound::Inbound;
 use crate::inbound::acceptor::{Accepted, Acceptor};
-use crate::inbound::client::Client;
+use crate::inbound::client::ClientSocket;
 
 const RETRY: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(50);
@@ -149,14 +149,14 @@ async fn serve_tcp(inbound: &Arc<Inbound>, mut acceptor: Acceptor) {
         let Accepted {
             stream,
             source,
-            pass,
+            permit,
         } = acceptor.next(inbound).await;
         if inbound.dns.serves(source.ip())
             && let Ok(stream) = tokio::net::TcpStream::from_std(stream)
         {
             let shared = inbound.clone();
             inbound.spawn(async move {
-                let (_pass, client) = (pass, Client::new(stream));
+                let (_permit, client) = (permit, ClientSocket::new(stream));
                 shared
                     .converse(client, source.ip(), &[], Entrance::Listener)
                     .await;

@@ -15,7 +15,7 @@ use tracing::warn;
 pub use listener::DnsListener;
 
 use super::Inbound;
-use super::client::Client;
+use super::client::ClientSocket;
 use crate::dns::{self, Carrier, Entrance, Query};
 use crate::flow::Endpoint;
 use crate::route;
@@ -43,13 +43,13 @@ impl Inbound {
         (client, entrance, carrier): (IpAddr, Entrance, Carrier),
         send: impl FnOnce(Vec<u8>) + Send + 'static,
     ) {
-        let Some(pass) = self.dns_admission.admit(client) else {
+        let Some(permit) = self.dns_admission.admit(client) else {
             warn!("refusing DNS queries from {client}: too many are waiting");
             return send(query.failure());
         };
         let inbound = self.clone();
         self.spawn(async move {
-            let _pass = pass;
+            let _permit = permit;
             let device = inbound.datapath.as_ref().and_then(|it| it.client(client));
             let asker = route::Client {
                 address: client,
@@ -65,10 +65,10 @@ impl Inbound {
     /// Serves a connection to an outside port 53, or returns it with all that was read from it.
     pub(super) async fn intercept_stream(
         self: &Arc<Self>,
-        mut client: Client,
+        mut client: ClientSocket,
         source: SocketAddr,
         mut first: Vec<u8>,
-    ) -> Option<(Client, Vec<u8>)> {
+    ) -> Option<(ClientSocket, Vec<u8>)> {
         if !self.dns.intercepts(source.ip()) {
             return Some((client, first));
         }
@@ -85,7 +85,7 @@ impl Inbound {
     /// Answers a connection's queries as their answers come, in any order.
     async fn converse(
         self: &Arc<Self>,
-        mut client: Client,
+        mut client: ClientSocket,
         source: IpAddr,
         first: &[u8],
         entrance: Entrance,
@@ -118,7 +118,7 @@ impl Inbound {
 }
 
 /// Reads until `bytes` hold a whole message, and returns its end; `None` if they never will.
-async fn read_first(client: &mut Client, bytes: &mut Vec<u8>) -> io::Result<Option<usize>> {
+async fn read_first(client: &mut ClientSocket, bytes: &mut Vec<u8>) -> io::Result<Option<usize>> {
     loop {
         match bytes.first_chunk().copied().map(u16::from_be_bytes) {
             Some(length) if length > MAX_QUERY_BYTES => return Ok(None),

@@ -12,9 +12,9 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
-use super::Visit;
+use super::Connection;
 use super::socks::split_address;
-use crate::flows::Door;
+use crate::flows::InboundKind;
 use crate::inbound::udp::{Replies, UdpFlows};
 use crate::net::{Address, HostName};
 
@@ -30,7 +30,7 @@ thread_local! {
 struct Replier(Arc<UdpSocket>);
 
 struct Relay<'a> {
-    visit: &'a Visit,
+    connection: &'a Connection,
     flows: UdpFlows<Replier>,
     /// Keeps a flow to a name on one address. Failures are kept too, until the next sweep.
     names: HashMap<HostName, Option<IpAddr>>,
@@ -44,11 +44,19 @@ struct Unresolved {
     data: Vec<u8>,
 }
 
-pub async fn serve(visit: &Visit, mut control: TcpStream, socket: UdpSocket) -> io::Result<()> {
+pub async fn serve(
+    connection: &Connection,
+    mut control: TcpStream,
+    socket: UdpSocket,
+) -> io::Result<()> {
     let socket = Arc::new(socket);
     let mut relay = Relay {
-        visit,
-        flows: UdpFlows::new(visit.inbound.clone(), Door::Socks, Replier(socket.clone())),
+        connection,
+        flows: UdpFlows::new(
+            connection.inbound.clone(),
+            InboundKind::Socks,
+            Replier(socket.clone()),
+        ),
         names: HashMap::new(),
     };
     let mut sweeps = tokio::time::interval(SWEEP);
@@ -83,7 +91,7 @@ impl Relay<'_> {
         let addressed = scratch[..length]
             .strip_prefix(&[0, 0, 0])
             .and_then(split_address);
-        match addressed.filter(|_| client.ip() == self.visit.source.ip()) {
+        match addressed.filter(|_| client.ip() == self.connection.source.ip()) {
             Some((Address::Ip(to), data)) => self.forward(client, Some(to), data),
             Some((Address::Name(name, port), data)) => match self.names.get(&name) {
                 Some(ip) => self.forward(client, ip.map(|ip| (ip, port).into()), data),
@@ -111,7 +119,7 @@ impl Relay<'_> {
         }: Unresolved,
     ) {
         let found = self
-            .visit
+            .connection
             .inbound
             .resolve(name.as_str())
             .await
@@ -127,7 +135,7 @@ impl Relay<'_> {
     fn forward(&mut self, client: SocketAddr, to: Option<SocketAddr>, data: &[u8]) {
         match to {
             Some(to) => self.flows.forward(Instant::now(), client, to, data),
-            None => self.visit.inbound.counters.udp_dropped.add(1),
+            None => self.connection.inbound.counters.udp_dropped.add(1),
         }
     }
 }

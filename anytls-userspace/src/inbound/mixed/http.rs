@@ -15,10 +15,10 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
-use super::{HANDSHAKE_LIMIT, Visit, destination};
+use super::{Connection, HANDSHAKE_LIMIT, destination};
 use crate::flow::Error;
-use crate::flows::Door;
-use crate::inbound::client::Client;
+use crate::flows::InboundKind;
+use crate::inbound::client::ClientSocket;
 use crate::net::Address;
 use crate::outbound::Tunnel;
 
@@ -36,12 +36,19 @@ const HOP_BY_HOP: [&str; 7] = [
 
 type Answer = Response<Either<Incoming, Full<Bytes>>>;
 
-pub async fn serve(visit: &Visit, stream: TcpStream) -> io::Result<()> {
-    let conversation: Pin<Box<dyn Future<Output = _> + Send>> = Box::pin(converse(visit, stream));
+pub async fn serve(connection: &Connection, stream: TcpStream) -> io::Result<()> {
+    let conversation: Pin<Box<dyn Future<Output = _> + Send>> =
+        Box::pin(converse(connection, stream));
     if let Some((stream, to, first)) = conversation.await.map_err(io::Error::other)? {
-        visit
+        connection
             .inbound
-            .carry_tcp(Door::Http, Client::new(stream), visit.source, to, first)
+            .carry_tcp(
+                InboundKind::Http,
+                ClientSocket::new(stream),
+                connection.source,
+                to,
+                first,
+            )
             .await;
     }
     Ok(())
@@ -49,12 +56,12 @@ pub async fn serve(visit: &Visit, stream: TcpStream) -> io::Result<()> {
 
 /// Answers requests until one asks for a tunnel. Returns what that needs, with its first bytes.
 async fn converse(
-    visit: &Visit,
+    connection: &Connection,
     stream: TcpStream,
 ) -> hyper::Result<Option<(TcpStream, Address, Vec<u8>)>> {
     let tunnel = &Mutex::new(None);
     let service = service_fn(|request| {
-        Box::pin(async move { Ok::<_, Infallible>(answer(visit, request, tunnel).await) })
+        Box::pin(async move { Ok::<_, Infallible>(answer(connection, request, tunnel).await) })
     });
     let connection = hyper::server::conn::http1::Builder::new()
         .timer(TokioTimer::new())
@@ -71,12 +78,12 @@ async fn converse(
 }
 
 async fn answer(
-    visit: &Visit,
+    connection: &Connection,
     request: Request<Incoming>,
     tunnel: &Mutex<Option<Address>>,
 ) -> Answer {
-    if visit.needs_password()
-        && !credentials(request.headers()).is_some_and(|given| visit.knows(&given))
+    if connection.needs_password()
+        && !credentials(request.headers()).is_some_and(|given| connection.knows(&given))
     {
         let mut answer = plain(
             StatusCode::PROXY_AUTHENTICATION_REQUIRED,
@@ -98,7 +105,7 @@ async fn answer(
     } else if uri.scheme_str() == Some("http")
         && let Some(to) = to(uri.port_u16().or(Some(80)))
     {
-        return (forward(visit, to, request).await).unwrap_or_else(|_| {
+        return (forward(connection, to, request).await).unwrap_or_else(|_| {
             plain(
                 StatusCode::BAD_GATEWAY,
                 "the destination is rejected, or cannot be reached\n",
@@ -112,7 +119,7 @@ async fn answer(
 }
 
 async fn forward(
-    visit: &Visit,
+    connection: &Connection,
     to: Address,
     mut request: Request<Incoming>,
 ) -> hyper::Result<Answer> {
@@ -134,10 +141,10 @@ async fn forward(
         headers.insert(header::HOST, host);
     }
 
-    let (inbound, source) = (visit.inbound.clone(), visit.source);
+    let (inbound, source) = (connection.inbound.clone(), connection.source);
     let stream = Tunnel::open(|far| async move {
         inbound
-            .carry_tcp(Door::Http, far, source, to, Vec::new())
+            .carry_tcp(InboundKind::Http, far, source, to, Vec::new())
             .await;
         // Asked for only if the flow was cut.
         Err(Error::Closed)
@@ -149,7 +156,7 @@ async fn forward(
         .handshake(TokioIo::new(stream))
         .await?;
     // It ends when the answer has been read or dropped.
-    visit.inbound.spawn(async { drop(driver.await) });
+    connection.inbound.spawn(async { drop(driver.await) });
     let mut answer = sender.send_request(request).await?;
     strip_hop_by_hop(answer.headers_mut());
     Ok(answer.map(Either::Left))

@@ -39,7 +39,7 @@ pub struct MixedPorts {
 }
 
 /// A connection to the port.
-struct Visit {
+struct Connection {
     inbound: Arc<Inbound>,
     config: Arc<Mixed>,
     source: SocketAddr,
@@ -110,27 +110,27 @@ async fn serve(
         let Accepted {
             stream,
             source,
-            pass,
+            permit,
         } = acceptor.next(&inbound).await;
-        let visit = Visit {
+        let connection = Connection {
             inbound: inbound.clone(),
             config: config.lock().clone(),
             source,
         };
-        if !visit.config.admits(source.ip()) {
+        if !connection.config.admits(source.ip()) {
             debug!("mixed-port does not admit {source}");
             continue;
         }
         inbound.spawn(async move {
-            let _pass = pass;
-            if let Err(error) = visit.attend(stream).await {
+            let _permit = permit;
+            if let Err(error) = connection.attend(stream).await {
                 debug!("mixed-port, from {source}: {error}");
             }
         });
     }
 }
 
-impl Visit {
+impl Connection {
     async fn attend(&self, stream: std::net::TcpStream) -> io::Result<()> {
         let stream = TcpStream::from_std(stream)?;
         let mut first = [0];

@@ -7,9 +7,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
-use super::{HANDSHAKE_LIMIT, Visit, datagrams, destination};
-use crate::flows::Door;
-use crate::inbound::client::Client;
+use super::{Connection, HANDSHAKE_LIMIT, datagrams, destination};
+use crate::flows::InboundKind;
+use crate::inbound::client::ClientSocket;
 use crate::net::Address;
 
 pub const VERSION: u8 = 5;
@@ -27,9 +27,9 @@ const BAD_ADDRESS: u8 = 8;
 
 const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
-pub async fn serve(visit: &Visit, mut stream: TcpStream) -> io::Result<()> {
+pub async fn serve(connection: &Connection, mut stream: TcpStream) -> io::Result<()> {
     let handshake = async {
-        authenticate(visit, &mut stream).await?;
+        authenticate(connection, &mut stream).await?;
         read_request(&mut stream).await
     };
     let request = Box::pin(timeout(HANDSHAKE_LIMIT, handshake)).await??;
@@ -37,10 +37,16 @@ pub async fn serve(visit: &Visit, mut stream: TcpStream) -> io::Result<()> {
         // Success is claimed at once, so that the client's first bytes can open the stream.
         (CONNECT, Some(to)) => {
             reply(&mut stream, SUCCEEDED, NOWHERE).await?;
-            let client = Client::new(stream);
-            visit
+            let client = ClientSocket::new(stream);
+            connection
                 .inbound
-                .carry_tcp(Door::Socks, client, visit.source, to, Vec::new())
+                .carry_tcp(
+                    InboundKind::Socks,
+                    client,
+                    connection.source,
+                    to,
+                    Vec::new(),
+                )
                 .await;
             Ok(())
         }
@@ -49,16 +55,16 @@ pub async fn serve(visit: &Visit, mut stream: TcpStream) -> io::Result<()> {
         (UDP_ASSOCIATE, _) => {
             let socket = UdpSocket::bind((stream.local_addr()?.ip().to_canonical(), 0)).await?;
             reply(&mut stream, SUCCEEDED, socket.local_addr()?).await?;
-            Box::pin(datagrams::serve(visit, stream, socket)).await
+            Box::pin(datagrams::serve(connection, stream, socket)).await
         }
         _ => reply(&mut stream, UNKNOWN_COMMAND, NOWHERE).await,
     }
 }
 
-async fn authenticate(visit: &Visit, stream: &mut TcpStream) -> io::Result<()> {
+async fn authenticate(connection: &Connection, stream: &mut TcpStream) -> io::Result<()> {
     stream.read_u8().await?;
     let offered = read_counted(stream).await?;
-    let method = match visit.needs_password() {
+    let method = match connection.needs_password() {
         false if offered.contains(&NO_PASSWORD) => NO_PASSWORD,
         _ if offered.contains(&PASSWORD) => PASSWORD,
         _ => NO_METHOD,
@@ -68,7 +74,7 @@ async fn authenticate(visit: &Visit, stream: &mut TcpStream) -> io::Result<()> {
     if method == PASSWORD {
         stream.read_u8().await?;
         let credentials = [read_counted(stream).await?, read_counted(stream).await?].join(&b':');
-        accepted = !visit.needs_password() || visit.knows(&credentials);
+        accepted = !connection.needs_password() || connection.knows(&credentials);
         stream.write_all(&[1, (!accepted).into()]).await?;
     }
     accepted

@@ -17,7 +17,7 @@ use super::{Inbound, dns};
 use crate::config::{Network, Target};
 use crate::datapath::{Replier, UdpIngress};
 use crate::dns::{Carrier, Entrance};
-use crate::flows::Door;
+use crate::flows::InboundKind;
 use crate::net::Address;
 use crate::sniff::Quic;
 use association::{Association, Pushed};
@@ -54,7 +54,7 @@ impl Replies for Replier {
 }
 
 pub async fn serve(inbound: Arc<Inbound>, mut ingress: UdpIngress, replier: Replier) {
-    let mut flows = UdpFlows::new(inbound, Door::Lan, replier);
+    let mut flows = UdpFlows::new(inbound, InboundKind::Lan, replier);
     let mut sweeps = tokio::time::interval(SWEEP);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -75,7 +75,7 @@ pub async fn serve(inbound: Arc<Inbound>, mut ingress: UdpIngress, replier: Repl
 
 pub struct UdpFlows<R> {
     inbound: Arc<Inbound>,
-    door: Door,
+    inbound_kind: InboundKind,
     replies: R,
     /// Keeps each pair on its exit whatever reloads do, and spares most datagrams the rules.
     routes: HashMap<Pair, Route>,
@@ -110,10 +110,10 @@ struct Cone {
 }
 
 impl<R: Replies> UdpFlows<R> {
-    pub fn new(inbound: Arc<Inbound>, door: Door, replies: R) -> Self {
+    pub fn new(inbound: Arc<Inbound>, inbound_kind: InboundKind, replies: R) -> Self {
         Self {
             inbound,
-            door,
+            inbound_kind,
             replies,
             routes: HashMap::new(),
             held: Held::default(),
@@ -145,7 +145,8 @@ impl<R: Replies> UdpFlows<R> {
 
     /// Returns whether the datagram is a DNS query, and will be answered.
     fn intercept(&self, (client, to): Pair, data: &[u8]) -> bool {
-        let query = (self.door == Door::Lan).then(|| self.inbound.intercept(client.ip(), data));
+        let query = (self.inbound_kind == InboundKind::Lan)
+            .then(|| self.inbound.intercept(client.ip(), data));
         let Some(query) = query.flatten() else {
             return false;
         };
@@ -186,7 +187,7 @@ impl<R: Replies> UdpFlows<R> {
     }
 
     fn request(&self, (client, to): Pair) -> Request {
-        Request::new(self.door, Network::Udp, client, &Address::Ip(to))
+        Request::new(self.inbound_kind, Network::Udp, client, &Address::Ip(to))
     }
 
     /// Sends a datagram through `exit`, or else the one that the rules name, and remembers which.
@@ -252,7 +253,7 @@ impl<R: Replies> UdpFlows<R> {
         data: &[u8],
     ) -> Option<(Arc<Association>, Pushed)> {
         let inbound = self.inbound.clone();
-        let Some(pass) = inbound.udp_admission.admit(cone.client.ip()) else {
+        let Some(permit) = inbound.udp_admission.admit(cone.client.ip()) else {
             warn!(
                 "refusing UDP flows from {}: too many are open",
                 cone.client.ip()
@@ -271,7 +272,7 @@ impl<R: Replies> UdpFlows<R> {
         let listed = inbound.list(request, choice);
         let dropped = self.dropped.clone();
         self.inbound.spawn(async move {
-            let _held = (pass, inbound.counters.udp_flows.hold(1));
+            let _held = (permit, inbound.counters.udp_flows.hold(1));
             tokio::select! {
                 () = running.run(&inbound, &listed, to, replies) => {}
                 () = dropped.cancelled() => {}

@@ -5,11 +5,11 @@ use tokio::time::Instant;
 use super::*;
 use crate::flow::Destination;
 use crate::net::Address;
-use crate::outbound::group::Wish;
+use crate::outbound::group::Criteria;
 use crate::outbound::health::Health;
 
 struct Bench {
-    table: Table,
+    table: ExitTable,
     context: Context,
     now: Instant,
 }
@@ -53,15 +53,15 @@ impl Bench {
         self.context.changed();
     }
 
-    fn pick_for(&self, destination: &Destination, shunned: &[&str]) -> String {
-        let shunned = &|name: &str| shunned.contains(&name);
-        let wish = Wish {
+    fn pick_for(&self, destination: &Destination, excluded: &[&str]) -> String {
+        let excluded = &|name: &str| excluded.contains(&name);
+        let criteria = Criteria {
             destination,
             affinity: Affinity::default(),
-            shunned,
-            in_earnest: true,
+            excluded,
+            is_for_flow: true,
         };
-        let end = self.table.get("g").unwrap().pick(&self.context, &wish);
+        let end = self.table.get("g").unwrap().pick(&self.context, &criteria);
         end.as_ref().map_or("nothing", Exit::name).into()
     }
 

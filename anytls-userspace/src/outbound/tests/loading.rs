@@ -96,7 +96,7 @@ fn names_are_made_unique_and_unchanged_nodes_are_taken_over() {
 
     let config = config::parse(&text("new"), Path::new("")).unwrap().config;
     let lists = Lists::load(&config, &mut Vec::new()).unwrap();
-    let new = Table::build(&Sources::new(&config, lists.0), &old);
+    let new = ExitTable::build(&Sources::new(&config, lists.0), &old);
     let replaced: Vec<_> = old
         .nodes()
         .filter(|node| !new.holds(node))

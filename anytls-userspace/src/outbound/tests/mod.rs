@@ -5,19 +5,19 @@ mod loading;
 use std::path::Path;
 
 use super::exit::{Context, Exit};
-use super::table::{Sources, Table};
+use super::table::{ExitTable, Sources};
 use super::*;
 use crate::config;
 
 /// The exits of a file, and its warnings.
-fn load(text: &str) -> Result<(Table, Vec<String>), config::Error> {
+fn load(text: &str) -> Result<(ExitTable, Vec<String>), config::Error> {
     let config::Loaded {
         config,
         mut warnings,
     } = config::parse(text, Path::new(""))?;
     let lists = Lists::load(&config, &mut warnings)?;
     Ok((
-        Table::build(&Sources::new(&config, lists.0), &Table::default()),
+        ExitTable::build(&Sources::new(&config, lists.0), &ExitTable::default()),
         warnings,
     ))
 }
@@ -28,7 +28,7 @@ fn file(groups: &str) -> String {
     format!("mixed-port: 1\nproxies: {nodes}\nproxy-groups: [{groups}]\n")
 }
 
-fn members(table: &Table, group: &str) -> String {
+fn members(table: &ExitTable, group: &str) -> String {
     let names: Vec<_> = table
         .group(group)
         .unwrap()

@@ -5,19 +5,19 @@ use anytls_common::rules::{Field, MAX_NODES, Verdict, interface_tag};
 
 use super::diagram::{Diagram, HIT, MISS, Outcomes, TooLarge, only};
 use crate::config::{End, Error, Network, Target};
-use crate::route::Router;
+use crate::route::RuleSet;
 use crate::route::flow::{Fact, Facts};
 use crate::route::matcher::{Matcher, Truth};
-use crate::route::router::Step;
+use crate::route::rule_set::Step;
 use crate::route::sets::AddressSet;
 
 pub const TO_DAEMON: Diagram = Diagram::Leaf(only(Verdict::Proxy));
 
 /// For addresses that no DNS answer has named.
-pub fn unnamed(router: &Router, facts: &Facts<'_>) -> Result<Diagram, Error> {
-    let with = |name| named(router, &Facts { name, ..*facts });
+pub fn unnamed(rule_set: &RuleSet, facts: &Facts<'_>) -> Result<Diagram, Error> {
+    let with = |name| named(rule_set, &Facts { name, ..*facts });
     let nameless = with(Fact::Absent)?;
-    if !router.sniffs_unknown() {
+    if !rule_set.sniffs_unknown() {
         return Ok(nameless);
     }
     let http = Matcher::All([Matcher::Network(Network::Tcp), port(80)].into());
@@ -27,16 +27,16 @@ pub fn unnamed(router: &Router, facts: &Facts<'_>) -> Result<Diagram, Error> {
 }
 
 /// If the name is unknown, the daemon gets the flows whose verdict some name could change.
-pub fn named(router: &Router, facts: &Facts<'_>) -> Result<Diagram, Error> {
-    let rules = if let Some(target) = router.forced() {
-        leaf(router.shortcut(target))
+pub fn named(rule_set: &RuleSet, facts: &Facts<'_>) -> Result<Diagram, Error> {
+    let rules = if let Some(target) = rule_set.forced() {
+        leaf(rule_set.shortcut(target))
     } else {
-        let steps: Vec<_> = router.candidates(facts).map(|(step, _)| step).collect();
-        first_match(router, &steps, facts)?
+        let steps: Vec<_> = rule_set.candidates(facts).map(|(step, _)| step).collect();
+        first_match(rule_set, &steps, facts)?
     };
     let mut settled = rules.agreement(&Diagram::Leaf(0));
     drop(rules);
-    if router.answers_dns() {
+    if rule_set.answers_dns() {
         settled = settled.and_then(|rules| choose(&port(53), facts, &TO_DAEMON, &rules));
     }
     settled.map_err(|TooLarge| too_large())
@@ -54,9 +54,9 @@ pub fn shared(each_name: impl Iterator<Item = Diagram>) -> Diagram {
 }
 
 /// Equal for facts that [`named`] turns into the same diagram, and far cheaper to find.
-pub fn signature(router: &Router, facts: &Facts<'_>) -> Vec<(usize, Truth)> {
+pub fn signature(rule_set: &RuleSet, facts: &Facts<'_>) -> Vec<(usize, Truth)> {
     let mut signature = Vec::new();
-    for (step, truth) in router.candidates(facts) {
+    for (step, truth) in rule_set.candidates(facts) {
         let mut note = |truth| signature.push((step.rules.start, truth));
         note(truth);
         if truth == Truth::Maybe {
@@ -67,19 +67,19 @@ pub fn signature(router: &Router, facts: &Facts<'_>) -> Vec<(usize, Truth)> {
 }
 
 /// Works by halves, so that no large table is copied more than a few times.
-fn first_match(router: &Router, steps: &[&Step], facts: &Facts<'_>) -> Result<Diagram, Error> {
+fn first_match(rule_set: &RuleSet, steps: &[&Step], facts: &Facts<'_>) -> Result<Diagram, Error> {
     let (front, back) = steps.split_at(steps.len() / 2);
     let Some(step) = back.first() else {
         return Ok(Diagram::Leaf(MISS));
     };
     let diagram = if front.is_empty() {
-        let target = leaf(router.shortcut(&step.target));
+        let target = leaf(rule_set.shortcut(&step.target));
         condition(&step.matcher, facts).and_then(|hits| hits.on(HIT, &target))
     } else {
-        first_match(router, front, facts)?.on(MISS, &first_match(router, back, facts)?)
+        first_match(rule_set, front, facts)?.on(MISS, &first_match(rule_set, back, facts)?)
     };
     let index = step.rules.start;
-    diagram.map_err(|TooLarge| router.rules()[index].blame(index, too_large()))
+    diagram.map_err(|TooLarge| rule_set.rules()[index].blame(index, too_large()))
 }
 
 fn choose(

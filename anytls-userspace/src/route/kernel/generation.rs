@@ -13,7 +13,7 @@ use super::compile::{self, TO_DAEMON};
 use super::diagram::Diagram;
 use super::layout::Layout;
 use crate::datapath::NodeArray;
-use crate::route::Router;
+use crate::route::RuleSet;
 use crate::route::flow::{Fact, Facts};
 use crate::route::learned::Names;
 use crate::route::matcher::Truth;
@@ -23,7 +23,7 @@ const SPARE_NODES: u32 = 8192;
 const MAX_CACHED: usize = 512;
 
 pub struct Generation {
-    router: Arc<Router>,
+    rule_set: Arc<RuleSet>,
     array: Arc<Mutex<NodeArray>>,
     layout: Layout,
     cache: HashMap<Vec<(usize, Truth)>, Diagram>,
@@ -33,8 +33,8 @@ pub struct Generation {
 
 impl Generation {
     /// Blocks while it fills the array. Named addresses keep their link for it in `slot`.
-    pub fn new(router: Arc<Router>, slot: usize) -> Result<Self> {
-        let unnamed = compile::unnamed(&router, &Facts::default())?;
+    pub fn new(rule_set: Arc<RuleSet>, slot: usize) -> Result<Self> {
+        let unnamed = compile::unnamed(&rule_set, &Facts::default())?;
         let capacity = Layout::measure(&unnamed)? + SPARE_NODES;
         let mut array = NodeArray::new(capacity)?;
         let mut layout = Layout::new(capacity);
@@ -42,7 +42,7 @@ impl Generation {
         array.write(0, Node::header(link, slot.try_into()?))?;
         layout.forget();
         Ok(Self {
-            router,
+            rule_set,
             array: Arc::new(array.into()),
             layout,
             cache: HashMap::new(),
@@ -90,8 +90,8 @@ impl Generation {
         if self.cache.len() == MAX_CACHED {
             self.cache.clear();
         }
-        let compile = || compile::named(&self.router, &facts).unwrap_or(TO_DAEMON);
-        let signature = compile::signature(&self.router, &facts);
+        let compile = || compile::named(&self.rule_set, &facts).unwrap_or(TO_DAEMON);
+        let signature = compile::signature(&self.rule_set, &facts);
         self.cache.entry(signature).or_insert_with(compile).clone()
     }
 }

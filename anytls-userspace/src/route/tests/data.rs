@@ -32,14 +32,14 @@ pub fn geoip() -> Vec<u8> {
     [message(1, &[&message(1, &[b"NEAR"]), &near]), far].concat()
 }
 
-fn with_geodata(geosite: &[u8], geoip: &[u8], rules: &[&str]) -> Result<Router, String> {
+fn with_geodata(geosite: &[u8], geoip: &[u8], rules: &[&str]) -> Result<RuleSet, String> {
     let dir = tempdir().unwrap();
     fs::write(dir.path().join("geosite.dat"), geosite).unwrap();
     fs::write(dir.path().join("geoip.dat"), geoip).unwrap();
     router_in(dir.path(), rules, "")
 }
 
-fn with_list(behavior: &str, content: impl AsRef<[u8]>) -> Result<Router, String> {
+fn with_list(behavior: &str, content: impl AsRef<[u8]>) -> Result<RuleSet, String> {
     let dir = tempdir().unwrap();
     fs::write(dir.path().join("list"), content).unwrap();
     let more = format!("rule-providers: {{l: {{type: file, behavior: {behavior}, path: list}}}}");
@@ -56,13 +56,13 @@ fn categories_and_attributes_select_their_entries() {
         "GEOIP,far,REJECT-DROP",
         "MATCH,b",
     ];
-    let router = with_geodata(&geosite(), &geoip(), &rules[..4]).unwrap();
+    let rule_set = with_geodata(&geosite(), &geoip(), &rules[..4]).unwrap();
     let names = "a.banners.example ad1.example x.shop.example b.example x.b.example";
-    assert_eq!(router.decide(&flow("x.b.example", 1)).rule, Some(4));
-    assert_eq!(targets(&router, names), "REJECT REJECT DIRECT a DIRECT");
-    let router = with_geodata(&geosite(), &geoip(), &rules).unwrap();
+    assert_eq!(rule_set.decide(&flow("x.b.example", 1)).rule, Some(4));
+    assert_eq!(targets(&rule_set, names), "REJECT REJECT DIRECT a DIRECT");
+    let rule_set = with_geodata(&geosite(), &geoip(), &rules).unwrap();
     let addresses = "203.0.113.127 2001:db8:f::1 203.0.113.128";
-    assert_eq!(targets(&router, addresses), "a a REJECT-DROP");
+    assert_eq!(targets(&rule_set, addresses), "a a REJECT-DROP");
 }
 
 #[test]
@@ -105,12 +105,12 @@ fn a_list_reads_the_same_however_it_was_saved() {
     let latin1 = [b"# caf\xe9\n", yaml.as_bytes()].concat();
     let mac = text.replace('\n', "").into();
     for content in [text.into(), yaml.into(), inline.into(), utf16, latin1, mac] {
-        let router = with_list("domain", &content).unwrap();
-        assert_eq!(router.warnings(), [""; 0]);
+        let rule_set = with_list("domain", &content).unwrap();
+        assert_eq!(rule_set.warnings(), [""; 0]);
         let listed = "a.example b.example x.x.b.example x.x.c.example x.d.example e.x.example";
-        assert_eq!(targets(&router, listed), "a a a a a a");
+        assert_eq!(targets(&rule_set, listed), "a a a a a a");
         let others = "x.a.example xb.example c.example d.example x.x.d.example e.x.x.example";
-        assert_eq!(targets(&router, others), "b b b b b b");
+        assert_eq!(targets(&rule_set, others), "b b b b b b");
     }
 }
 
@@ -118,14 +118,14 @@ fn a_list_reads_the_same_however_it_was_saved() {
 fn bad_lines_are_skipped_counted_and_reported() {
     let list = "DOMAIN,a.example\nIP-CIDR,203.0.113.0/99\nip-cidr,203.0.113.0/24,no-resolve\n\
         PROCESS-NAME,x\nUSER-AGENT,x*\nMATCH\nAND,((DST-PORT,443),(DOMAIN,c.example))\n";
-    let router = with_list("classical", list).unwrap();
+    let rule_set = with_list("classical", list).unwrap();
     let hosts = "a.example 203.0.113.1 c.example d.example";
-    assert_eq!(targets(&router, hosts), "a a a b");
+    assert_eq!(targets(&rule_set, hosts), "a a a b");
     let expected = "rule provider `l`: skipped 4 of 7 entries, the first on line 2: ";
-    assert!(router.warnings()[0].starts_with(expected));
+    assert!(rule_set.warnings()[0].starts_with(expected));
 
-    let router = with_list("ipcidr", "203.0.113.1\n2001:DB8::/32\nnonsense").unwrap();
-    assert_eq!(targets(&router, "203.0.113.1 2001:db8::1 ::1"), "a a b");
+    let rule_set = with_list("ipcidr", "203.0.113.1\n2001:DB8::/32\nnonsense").unwrap();
+    assert_eq!(targets(&rule_set, "203.0.113.1 2001:db8::1 ::1"), "a a b");
 }
 
 #[test]
@@ -151,8 +151,8 @@ fn inline_lists_are_checked_like_rules() {
         let more = format!("rule-providers: {{l: {list}}}");
         router_in(Path::new(""), &["RULE-SET,l,a", "MATCH,b"], &more)
     };
-    let router = with("'DOMAIN,a.example'").unwrap();
-    assert_eq!(targets(&router, "a.example b.example"), "a b");
+    let rule_set = with("'DOMAIN,a.example'").unwrap();
+    assert_eq!(targets(&rule_set, "a.example b.example"), "a b");
     let error = with("'RULE-SET,l'").unwrap_err();
     assert!(error.starts_with("line 6: rule-providers.l.payload[1]: `RULE-SET,l`"));
 }
@@ -163,8 +163,8 @@ fn a_download_too_large_for_the_kernel_does_not_replace_the_copy() {
     let path = dir.path().join("list");
     let more = "rule-providers: {l: {type: http, behavior: classical, url: 'http://a.example', \
         path: list}}";
-    let router = router_in(dir.path(), &["RULE-SET,l,REJECT", "MATCH,a"], more).unwrap();
-    let keep = |list: &str| router.keep_list(config::Behavior::Classical, &path, list.as_bytes());
+    let rule_set = router_in(dir.path(), &["RULE-SET,l,REJECT", "MATCH,a"], more).unwrap();
+    let keep = |list: &str| rule_set.keep_list(config::Behavior::Classical, &path, list.as_bytes());
     assert!(keep("DST-PORT,25").unwrap());
 
     let pair = |n| format!("AND,((DST-PORT,{n}-9999),(SRC-PORT,{}))", 2 * n);

@@ -27,8 +27,8 @@ fn each_type_matches_what_it_says() {
         ("NOT,((PROCESS-NAME,curl))", "NOT,((AND,((IP-CIDR,0.0.0.0/0,no-resolve))))"),
     ];
     for (hit, miss) in cases {
-        let router = router(&[&format!("{miss},b"), &format!("{hit},a"), "MATCH,b"]);
-        assert_eq!(router.decide(&usual).rule, Some(1), "{hit} or {miss}");
+        let rule_set = rule_set(&[&format!("{miss},b"), &format!("{hit},a"), "MATCH,b"]);
+        assert_eq!(rule_set.decide(&usual).rule, Some(1), "{hit} or {miss}");
     }
 }
 
@@ -37,44 +37,47 @@ fn the_very_rule_is_named_within_a_long_run() {
     let mut rules: Vec<_> = (0..600).map(|n| format!("DOMAIN,{n}.example,a")).collect();
     rules.push("IP-CIDR,203.0.113.0/24,a,no-resolve".into());
     rules.push("DOMAIN-SUFFIX,example,a".into());
-    let router = router(&rules.iter().map(String::as_str).collect::<Vec<_>>());
-    let rule = |host| router.decide(&flow(host, 443)).rule.unwrap();
+    let rule_set = rule_set(&rules.iter().map(String::as_str).collect::<Vec<_>>());
+    let rule = |host| rule_set.decide(&flow(host, 443)).rule.unwrap();
     let hosts = ["7.example", "599.example", "203.0.113.1", "x.example", "x"];
     assert_eq!(hosts.map(rule), [7, 599, 600, 601, 602]);
-    assert_eq!(router.rules()[600].to_string(), "IP-CIDR,203.0.113.0/24,a");
+    assert_eq!(
+        rule_set.rules()[600].to_string(),
+        "IP-CIDR,203.0.113.0/24,a"
+    );
 }
 
 #[test]
 fn a_name_is_wanted_only_where_it_could_change_the_target() {
-    let router = router(&[
+    let rule_set = rule_set(&[
         "DST-PORT,22,DIRECT",
         "AND,((DOMAIN,x.example),(DST-PORT,443)),b",
         "DOMAIN,y.example,a",
         "IP-CIDR,198.51.100.0/24,DIRECT",
         "MATCH,a",
     ]);
-    let depends = |host, port| router.depends_on_name(&flow(host, port));
+    let depends = |host, port| rule_set.depends_on_name(&flow(host, port));
     assert!(!depends("198.51.100.1", 22) && !depends("203.0.113.1", 80));
     assert!(depends("198.51.100.1", 80) && depends("203.0.113.1", 443));
 }
 
 #[test]
 fn a_name_is_resolved_only_for_a_rule_that_allows_it() {
-    let router = router(&[
+    let rule_set = rule_set(&[
         "IP-CIDR,198.51.100.0/24,REJECT,no-resolve",
         "DOMAIN,x.example,b",
         "IP-CIDR,203.0.113.0/24,DIRECT",
         "MATCH,a",
     ]);
-    assert!(!router.needs_address(&flow("x.example", 443)));
-    assert!(router.needs_address(&flow("y.example", 443)));
-    assert!(!router.needs_address(&flow("203.0.113.1", 443)));
-    assert_eq!(targets(&router, "y.example 198.51.100.1"), "a REJECT");
+    assert!(!rule_set.needs_address(&flow("x.example", 443)));
+    assert!(rule_set.needs_address(&flow("y.example", 443)));
+    assert!(!rule_set.needs_address(&flow("203.0.113.1", 443)));
+    assert_eq!(targets(&rule_set, "y.example 198.51.100.1"), "a REJECT");
 }
 
 #[test]
 fn a_name_alone_gets_the_verdict_that_neither_leaks_nor_breaks() {
-    let router = router(&[
+    let rule_set = rule_set(&[
         "SRC-MAC,00:00:5e:00:53:01,DIRECT",
         "AND,((NETWORK,udp),(DOMAIN-SUFFIX,example)),REJECT",
         "AND,((DOMAIN,web.example),(DST-PORT,80)),DIRECT",
@@ -83,7 +86,7 @@ fn a_name_alone_gets_the_verdict_that_neither_leaks_nor_breaks() {
         "DOMAIN-SUFFIX,ads.example,REJECT",
         "MATCH,a",
     ]);
-    let target = |name, client| router.decide_name(name, client).target.name();
+    let target = |name, client| rule_set.decide_name(name, client).target.name();
     let names = ["web.example", "ads.example", "ok.ads.example", "x.example"];
     let found = names.map(|name| target(name, None));
     assert_eq!(found, ["b", "REJECT", "DIRECT", "a"]);
@@ -94,7 +97,7 @@ fn a_name_alone_gets_the_verdict_that_neither_leaks_nor_breaks() {
     };
     assert_eq!(target("ads.example", Some(&television)), "DIRECT");
 
-    let only_some = super::router(&["IP-CIDR,203.0.113.0/24,a", "MATCH,REJECT"]);
+    let only_some = super::rule_set(&["IP-CIDR,203.0.113.0/24,a", "MATCH,REJECT"]);
     assert_eq!(only_some.decide_name("x.example", None).target.name(), "a");
 }
 

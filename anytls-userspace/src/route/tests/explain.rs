@@ -10,15 +10,15 @@ const RULES: [&str; 5] = [
     "MATCH,a",
 ];
 
-fn routing(answers_dns: bool) -> Routing {
-    let mut router = router(&RULES);
-    router.dns_policies = answers_dns.then(Default::default);
-    Routing::new(router)
+fn router(answers_dns: bool) -> Router {
+    let mut rule_set = rule_set(&RULES);
+    rule_set.dns_policies = answers_dns.then(Default::default);
+    Router::new(rule_set)
 }
 
 /// The rule's number, the exit and who decides. Either of the name and the address may be empty.
-fn explain(routing: &Routing, name: &str, address: &str, port: u16) -> String {
-    let question = Question {
+fn explain(router: &Router, name: &str, address: &str, port: u16) -> String {
+    let question = ExplainRequest {
         name: (!name.is_empty()).then(|| name.into()),
         address: address.parse().ok(),
         port,
@@ -27,7 +27,7 @@ fn explain(routing: &Routing, name: &str, address: &str, port: u16) -> String {
         mac: None,
         interface: None,
     };
-    let found = routing.explain(&question, |to| to.ip().is_loopback());
+    let found = router.explain(&question, |to| to.ip().is_loopback());
     let doubt = if found.needs_address { "?" } else { "" };
     let number = found.rule_number.unwrap_or(0);
     format!("{number} {} {:?}{doubt}", found.exit, found.decided_by)
@@ -35,45 +35,36 @@ fn explain(routing: &Routing, name: &str, address: &str, port: u16) -> String {
 
 #[test]
 fn with_our_dns_the_kernel_decides_until_an_address_is_shared() {
-    let routing = routing(true);
+    let router = router(true);
+    assert_eq!(explain(&router, "near.example", "", 443), "1 DIRECT Kernel");
+    assert_eq!(explain(&router, "x.example", "", 443), "5 a Daemon?");
+    assert_eq!(explain(&router, "", "198.51.100.1", 443), "4 DIRECT Kernel");
+    assert_eq!(explain(&router, "", "198.51.100.1", 53), "4 DIRECT Daemon");
     assert_eq!(
-        explain(&routing, "near.example", "", 443),
-        "1 DIRECT Kernel"
-    );
-    assert_eq!(explain(&routing, "x.example", "", 443), "5 a Daemon?");
-    assert_eq!(
-        explain(&routing, "", "198.51.100.1", 443),
-        "4 DIRECT Kernel"
-    );
-    assert_eq!(explain(&routing, "", "198.51.100.1", 53), "4 DIRECT Daemon");
-    assert_eq!(
-        explain(&routing, "far.example", "::1", 443),
+        explain(&router, "far.example", "::1", 443),
         "0 DIRECT Kernel"
     );
 
     let shared = [[203, 0, 113, 1].into()];
-    routing.learn("near.example", &shared, Duration::ZERO);
-    assert_eq!(explain(&routing, "", "203.0.113.1", 22), "1 DIRECT Kernel");
-    routing.learn("far.example", &shared, Duration::ZERO);
-    assert_eq!(
-        explain(&routing, "near.example", "", 443),
-        "1 DIRECT Daemon"
-    );
+    router.learn("near.example", &shared, Duration::ZERO);
+    assert_eq!(explain(&router, "", "203.0.113.1", 22), "1 DIRECT Kernel");
+    router.learn("far.example", &shared, Duration::ZERO);
+    assert_eq!(explain(&router, "near.example", "", 443), "1 DIRECT Daemon");
 }
 
 #[test]
 fn without_our_dns_only_web_flows_show_their_names() {
-    let routing = routing(false);
-    let far = |port| explain(&routing, "far.example", "198.51.100.1", port);
+    let router = router(false);
+    let far = |port| explain(&router, "far.example", "198.51.100.1", port);
     assert_eq!([far(443), far(22)], ["3 a Daemon", "4 DIRECT Kernel"]);
 }
 
 #[test]
 fn a_group_that_is_set_to_a_built_in_target_stays_in_the_kernel() {
-    let routing = routing(true);
-    assert_eq!(explain(&routing, "ads.example", "", 443), "2 b Daemon");
+    let router = router(true);
+    assert_eq!(explain(&router, "ads.example", "", 443), "2 b Daemon");
     let shortcuts = [("b".into(), config::Target::Reject)].into();
-    routing.set_shortcuts(|| shortcuts).unwrap();
-    routing.reread().unwrap();
-    assert_eq!(explain(&routing, "ads.example", "", 443), "2 REJECT Kernel");
+    router.set_shortcuts(|| shortcuts).unwrap();
+    router.reread().unwrap();
+    assert_eq!(explain(&router, "ads.example", "", 443), "2 REJECT Kernel");
 }

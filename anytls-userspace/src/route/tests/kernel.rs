@@ -15,11 +15,11 @@ use crate::route::learned::MARGIN;
 
 const TTL: Duration = Duration::from_mins(1);
 
-fn attached(router: Router) -> (Rig, Routing) {
+fn attached(rule_set: RuleSet) -> (Rig, Router) {
     let (rig, maps) = Rig::new();
-    let routing = Routing::new(router);
-    routing.attach(maps).unwrap();
-    (rig, routing)
+    let router = Router::new(rule_set);
+    router.attach(maps).unwrap();
+    (rig, router)
 }
 
 fn ssh_to(address: IpAddr) -> Opening {
@@ -48,7 +48,7 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("geosite.dat"), data::geosite()).unwrap();
     fs::write(dir.path().join("geoip.dat"), data::geoip()).unwrap();
-    let (mut rig, routing) = attached(router(&[]));
+    let (mut rig, router) = attached(rule_set(&[]));
     let mut random = Rng::with_seed(7);
     let mut answers: Vec<(IpAddr, &str)> = Vec::new();
     let mut open = HashSet::new();
@@ -59,8 +59,8 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
         let rules: Vec<_> = model.rules.iter().map(String::as_str).collect();
         let sniffs = random.u8(..4) == 0;
         let more = format!("{}sniff-unknown: {sniffs}", model.providers);
-        let router = router_in(dir.path(), &rules, &more).unwrap();
-        routing.stage(&router).unwrap();
+        let rule_set = router_in(dir.path(), &rules, &more).unwrap();
+        router.stage(&rule_set).unwrap();
 
         for round in 0..200 {
             let is_v4 = random.bool();
@@ -70,7 +70,7 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
             }
             if round == 100 {
                 answers.push((address, pick(&mut random, &NAMES)));
-                routing.learn(answers[answers.len() - 1].1, &[address], TTL);
+                router.learn(answers[answers.len() - 1].1, &[address], TTL);
             }
             let opening = model::opening(&mut random, address);
             // A UDP flow that is open already would keep its verdict.
@@ -90,7 +90,7 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
             if names.is_empty() && sniffs && is_web {
                 // The kernel may hand over more than it must, but whatever it keeps is right.
                 let all: Vec<_> = NAMES.map(Some).into_iter().chain([None]).collect();
-                let wanted = expected(&model, &router, &opening, &all);
+                let wanted = expected(&model, &rule_set, &opening, &all);
                 assert!(found == wanted || found == Verdict::Proxy, "{}", case());
             } else {
                 let asked = if names.is_empty() {
@@ -98,7 +98,7 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
                 } else {
                     &names[..]
                 };
-                let wanted = expected(&model, &router, &opening, asked);
+                let wanted = expected(&model, &rule_set, &opening, asked);
                 assert_eq!(found, wanted, "{}", case());
             }
             *seen.entry((found as u32, names.len().min(2))).or_insert(0) += 1;
@@ -112,18 +112,23 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
 }
 
 /// The kernel's verdict by the model, which the daemon must match for each of the names.
-fn expected(model: &Model, router: &Router, opening: &Opening, names: &[Option<&str>]) -> Verdict {
+fn expected(
+    model: &Model,
+    rule_set: &RuleSet,
+    opening: &Opening,
+    names: &[Option<&str>],
+) -> Verdict {
     let mut flow = Flow::new(opening.network, opening.source, opening.destination);
     (flow.mac, flow.interface) = (Some(opening.mac), Some(opening.interface));
     let verdicts = names.iter().map(|name| {
         let (rule, target) = model.decide(opening, *name);
-        let decision = router.decide(&Flow {
+        let decision = rule_set.decide(&Flow {
             name: *name,
             ..flow
         });
         let found = (decision.rule, decision.target.name());
         assert_eq!(found, (Some(rule), target), "{flow:?} {:#?}", model.rules);
-        assert!(router.depends_on_name(&flow) || target == model.decide(opening, None).1);
+        assert!(rule_set.depends_on_name(&flow) || target == model.decide(opening, None).1);
         verdict_of(target)
     });
     let agree = |one, other| if one == other { one } else { Verdict::Proxy };
@@ -135,21 +140,21 @@ fn expected(model: &Model, router: &Router, opening: &Opening, names: &[Option<&
 fn no_flow_ever_sees_half_a_switch() {
     // Both reject the named address, but only through nodes that mean otherwise in the other set.
     let sets = [
-        router(&[
+        rule_set(&[
             "AND,((DOMAIN,a.example),(DST-PORT,22)),REJECT",
             "MATCH,DIRECT",
         ]),
-        router(&[
+        rule_set(&[
             "DST-PORT,1/3/5,a",
             "DOMAIN,a.example,REJECT",
             "MATCH,DIRECT",
         ]),
     ];
-    let (mut rig, routing) = attached(sets[0].clone());
+    let (mut rig, router) = attached(sets[0].clone());
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let installed = (1..=20).try_for_each(|n| routing.stage(&sets[n % 2]));
+            let installed = (1..=20).try_for_each(|n| router.stage(&sets[n % 2]));
             is_done.store(true, Ordering::Relaxed);
             installed.unwrap();
         });
@@ -158,7 +163,7 @@ fn no_flow_ever_sees_half_a_switch() {
             .cycle()
             .take_while(|_| !is_done.load(Ordering::Relaxed))
         {
-            routing.learn("a.example", &[address], TTL);
+            router.learn("a.example", &[address], TTL);
             assert_eq!(rig.verdict(&ssh_to(address)), Verdict::Reject);
         }
     });
@@ -172,23 +177,23 @@ async fn the_kernel_forgets_a_name_when_the_daemon_does() {
         "DOMAIN,b.example,REJECT",
         "MATCH,REJECT-DROP",
     ];
-    let (mut rig, routing) = attached(router(&rules));
+    let (mut rig, router) = attached(rule_set(&rules));
     let address = IpAddr::from([203, 0, 113, 1]);
-    routing.learn("a.example", &[address], TTL);
-    routing.learn("b.example", &[address], 3 * TTL);
+    router.learn("a.example", &[address], TTL);
+    router.learn("b.example", &[address], 3 * TTL);
     for (wait, expected) in [
         (MARGIN, Verdict::Proxy),
         (2 * TTL, Verdict::Reject),
         (2 * TTL, Verdict::Drop),
     ] {
         tokio::time::advance(wait).await;
-        routing.expire();
+        router.expire();
         assert_eq!(rig.verdict(&ssh_to(address)), expected);
     }
 
     // Past the names that one address can keep, any name may be among them.
     for n in 0..=256 {
-        routing.learn(&format!("{n}.a.example"), &[address], TTL);
+        router.learn(&format!("{n}.a.example"), &[address], TTL);
         let expected = if n < 256 {
             Verdict::Direct
         } else {
@@ -199,7 +204,7 @@ async fn the_kernel_forgets_a_name_when_the_daemon_does() {
 
     let host = |n: usize| IpAddr::from((0xc612_0000 + u32::try_from(n).unwrap()).to_be_bytes());
     for n in 0..=MAX_NAMED_ADDRESSES {
-        routing.learn("a.example", &[host(n)], 2 * TTL);
+        router.learn("a.example", &[host(n)], 2 * TTL);
     }
     let verdicts = [address, host(MAX_NAMED_ADDRESSES)].map(|it| rig.verdict(&ssh_to(it)));
     assert_eq!(verdicts, [Verdict::Drop, Verdict::Direct]);
@@ -208,16 +213,16 @@ async fn the_kernel_forgets_a_name_when_the_daemon_does() {
 #[test]
 #[ignore = "needs root: `cargo xtask test` runs it"]
 fn a_mode_reaches_the_kernel_and_leaves_again() {
-    let (mut rig, routing) = attached(router(&["DOMAIN,a.example,REJECT", "MATCH,a"]));
+    let (mut rig, router) = attached(rule_set(&["DOMAIN,a.example,REJECT", "MATCH,a"]));
     let address = IpAddr::from([203, 0, 113, 1]);
-    routing.learn("a.example", &[address], TTL);
+    router.learn("a.example", &[address], TTL);
     for (mode, expected) in [
         (Mode::Direct, Verdict::Direct),
         (Mode::Global, Verdict::Proxy),
         (Mode::Rule, Verdict::Reject),
     ] {
-        routing.set_mode(mode).unwrap();
-        routing.reread().unwrap();
+        router.set_mode(mode).unwrap();
+        router.reread().unwrap();
         assert_eq!(rig.verdict(&ssh_to(address)), expected);
     }
 }

@@ -24,11 +24,11 @@ fn config_in(dir: &Path, rules: &[&str], more: &str) -> Result<Config, String> {
     Ok(loaded.config)
 }
 
-fn router_in(dir: &Path, rules: &[&str], more: &str) -> Result<Router, String> {
-    Router::new(&config_in(dir, rules, more)?).map_err(|error| error.to_string())
+fn router_in(dir: &Path, rules: &[&str], more: &str) -> Result<RuleSet, String> {
+    RuleSet::new(&config_in(dir, rules, more)?).map_err(|error| error.to_string())
 }
 
-fn router(rules: &[&str]) -> Router {
+fn rule_set(rules: &[&str]) -> RuleSet {
     router_in(Path::new("/nonexistent"), rules, "").unwrap()
 }
 
@@ -42,7 +42,7 @@ fn flow(host: &str, port: u16) -> Flow<'_> {
 }
 
 /// The targets of HTTPS flows to these hosts, joined by spaces.
-fn targets(router: &Router, hosts: &str) -> String {
-    let target = |host| router.decide(&flow(host, 443)).target.name();
+fn targets(rule_set: &RuleSet, hosts: &str) -> String {
+    let target = |host| rule_set.decide(&flow(host, 443)).target.name();
     hosts.split(' ').map(target).collect::<Vec<_>>().join(" ")
 }

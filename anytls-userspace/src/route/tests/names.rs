@@ -10,37 +10,37 @@ const TTL: Duration = Duration::from_mins(1);
 
 #[tokio::test(start_paused = true)]
 async fn the_latest_name_stands_for_an_address_until_well_past_its_ttl() {
-    let routing = Routing::new(router(&[]));
+    let router = Router::new(rule_set(&[]));
     let address = IpAddr::from([203, 0, 113, 1]);
-    routing.learn("A.example.", &[address], 2 * TTL);
-    routing.learn("b.example", &[address], TTL);
-    routing.learn("a.example", &[address], Duration::ZERO);
-    routing.stage(&router(&["MATCH,b"])).unwrap();
+    router.learn("A.example.", &[address], 2 * TTL);
+    router.learn("b.example", &[address], TTL);
+    router.learn("a.example", &[address], Duration::ZERO);
+    router.stage(&rule_set(&["MATCH,b"])).unwrap();
 
     tokio::time::advance(MARGIN + TTL).await;
-    routing.expire();
-    assert_eq!(routing.name_of(address).as_deref(), Some("a.example"));
+    router.expire();
+    assert_eq!(router.name_of(address).as_deref(), Some("a.example"));
     tokio::time::advance(TTL).await;
-    routing.expire();
-    assert_eq!(routing.name_of(address), None);
+    router.expire();
+    assert_eq!(router.name_of(address), None);
 }
 
 #[test]
 fn a_flood_of_long_names_levels_off() {
-    let routing = Routing::new(router(&[]));
+    let router = Router::new(rule_set(&[]));
     let name = "x".repeat(250);
     let host = |n: u32| IpAddr::from((0xc612_0000 + n).to_be_bytes());
-    (0..20_000).for_each(|n| routing.learn(&name, &[host(n)], TTL));
-    let kept = routing.names.lock().learned.iter().count();
+    (0..20_000).for_each(|n| router.learn(&name, &[host(n)], TTL));
+    let kept = router.names.lock().learned.iter().count();
     assert!((5000..MAX_NAMED_ADDRESSES / 2).contains(&kept));
-    assert!(routing.name_of(host(0)).is_none() && routing.name_of(host(19_999)).is_some());
+    assert!(router.name_of(host(0)).is_none() && router.name_of(host(19_999)).is_some());
 }
 
 #[tokio::test(start_paused = true)]
 async fn names_come_back_from_a_file_with_the_time_that_they_had_left() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("names");
-    let [before, after] = [(); 2].map(|()| Routing::new(router(&[])));
+    let [before, after] = [(); 2].map(|()| Router::new(rule_set(&[])));
     let address = "2001:db8::1".parse().unwrap();
     before.learn("a.example", &[address], TTL);
     tokio::time::advance(MARGIN).await;

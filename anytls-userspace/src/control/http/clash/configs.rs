@@ -16,7 +16,7 @@ use crate::logging;
 pub fn show(gateway: &Gateway, mixed: Option<SocketAddr>) -> Reply {
     let bound = mixed.map(|it| it.ip()).filter(|it| !it.is_unspecified());
     reply::json(&json!({
-        "mode": gateway.routing.router().mode(),
+        "mode": gateway.router.rule_set().mode(),
         "log-level": level_name(logging::level()),
         "mixed-port": mixed.map_or(0, |it| it.port()),
         "allow-lan": mixed.is_some_and(|it| !it.ip().is_loopback()),
@@ -48,7 +48,7 @@ pub async fn change(gateway: &Gateway, call: Call) -> Reply {
         .map(|it| choose(&it, &LOG_LEVELS))
         .transpose()?;
     if let Some(mode) = mode {
-        super::rules::change(gateway, move |routing| routing.set_mode(mode)).await?;
+        super::rules::change(gateway, move |router| router.set_mode(mode)).await?;
         info!("the HTTP API set the mode to {}", mode.name());
     }
     if let Some(level) = level {

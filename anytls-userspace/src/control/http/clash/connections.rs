@@ -16,7 +16,7 @@ use crate::control::http::guard::is_websocket;
 use crate::control::http::reply::{self, Problem, Reply, Response};
 use crate::control::http::{Api, feed};
 use crate::control::process::resident_bytes;
-use crate::flows::{Door, Record};
+use crate::flows::{InboundKind, Record};
 
 /// Past this, the oldest are left out; `flows` lists them all.
 const MAX_LISTED: usize = 8192;
@@ -78,14 +78,14 @@ impl Serialize for Connections<'_> {
 
 fn connection(gateway: &Gateway, record: &Record) -> Value {
     let flow = &record.description;
-    let chain = match record.seat() {
+    let chain = match record.session() {
         Some((node, _)) => gateway.outbounds.chain(&flow.exit, &node),
         None => vec![flow.exit.clone()],
     };
-    let (kind, inbound) = match flow.door {
-        Door::Lan => ("TProxy", "lan"),
-        Door::Http => ("HTTP", "mixed-port"),
-        Door::Socks => ("Socks5", "mixed-port"),
+    let (kind, inbound) = match flow.inbound_kind {
+        InboundKind::Lan => ("TProxy", "lan"),
+        InboundKind::Http => ("HTTP", "mixed-port"),
+        InboundKind::Socks => ("Socks5", "mixed-port"),
     };
     let (rule, now) = (flow.rule.as_ref(), SystemTime::now());
     json!({

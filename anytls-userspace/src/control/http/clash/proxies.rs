@@ -13,7 +13,7 @@ use crate::control::Gateway;
 use crate::control::http::call::Call;
 use crate::control::http::reply::{self, Problem, Reply};
 use crate::outbound::{
-    GroupInfo, GroupKind, NodeInfo, Overview, Probe, ProviderInfo, ProviderKind,
+    GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, TestOptions,
 };
 
 /// Where everything goes in global mode. Dashboards also take the order of groups from it.
@@ -115,7 +115,7 @@ pub async fn select(gateway: &Gateway, group: &str, call: Call) -> Reply {
         None => gateway.outbounds.select(group, Some(&name)).await?,
         Some(global) if global.members.contains(&name) => {
             let target = Target::built_in(&name).unwrap_or(Target::Proxy(name.into()));
-            super::rules::change(gateway, |routing| routing.set_global(target)).await?;
+            super::rules::change(gateway, |router| router.set_global(target)).await?;
         }
         Some(_) => return Err(Problem::invalid("GLOBAL has no such member")),
     }
@@ -167,13 +167,13 @@ pub async fn group_delay(gateway: &Gateway, name: &str, call: Call) -> Reply {
     reply::json(&delays)
 }
 
-fn probe(call: &Call) -> Result<Probe, Problem> {
+fn probe(call: &Call) -> Result<TestOptions, Problem> {
     let timeout = call
         .query("timeout")
         .map(|it| it.parse::<u64>())
         .transpose();
     let timeout = timeout.map_err(|_| Problem::invalid("`timeout` is in milliseconds"))?;
-    Ok(Probe {
+    Ok(TestOptions {
         url: call.query("url").filter(|url| !url.is_empty()),
         timeout: timeout.map(|ms| Duration::from_millis(ms.clamp(1, MAX_TEST_MS))),
     })
@@ -200,7 +200,7 @@ fn implied_global(gateway: &Gateway, overview: &Overview) -> Option<GroupInfo> {
         name: GLOBAL.into(),
         kind: GroupKind::Select,
         members,
-        now: Some(gateway.routing.router().global().name().into()),
+        now: Some(gateway.router.rule_set().global().name().into()),
         selected: None,
         alive: true,
         latency_ms: None,

@@ -9,7 +9,7 @@ use tokio::task::spawn_blocking;
 use crate::config::{Behavior, Download, ListSource};
 use crate::control::Gateway;
 use crate::control::http::reply::{self, Problem, Reply};
-use crate::route::Routing;
+use crate::route::Router;
 
 pub fn all(gateway: &Gateway) -> Reply {
     #[derive(Serialize)]
@@ -24,23 +24,27 @@ pub fn all(gateway: &Gateway) -> Reply {
         proxy: &'a str,
         size: i8,
     }
-    let router = gateway.routing.router();
-    let rules = router.rules().iter().enumerate().map(|(index, rule)| Rule {
-        index,
-        r#type: clash_type(rule.kind),
-        payload: &rule.payload,
-        proxy: rule.target.name(),
-        size: -1,
-    });
+    let rule_set = gateway.router.rule_set();
+    let rules = rule_set
+        .rules()
+        .iter()
+        .enumerate()
+        .map(|(index, rule)| Rule {
+            index,
+            r#type: clash_type(rule.kind),
+            payload: &rule.payload,
+            proxy: rule.target.name(),
+            size: -1,
+        });
     reply::json(&Rules {
         rules: rules.collect(),
     })
 }
 
 pub fn providers(gateway: &Gateway) -> Reply {
-    let router = gateway.routing.router();
-    let providers = router.lists().iter().filter_map(|list| {
-        let provider = router.provider(&list.name)?;
+    let rule_set = gateway.router.rule_set();
+    let providers = rule_set.lists().iter().filter_map(|list| {
+        let provider = rule_set.provider(&list.name)?;
         let (vehicle, path) = match &provider.source {
             ListSource::Inline(_) => ("Inline", None),
             ListSource::File { path, .. } => ("File", Some(path)),
@@ -65,7 +69,7 @@ pub fn providers(gateway: &Gateway) -> Reply {
 }
 
 pub async fn update(gateway: &Gateway, name: &str) -> Reply {
-    if gateway.routing.router().provider(name).is_none() {
+    if gateway.router.rule_set().provider(name).is_none() {
         return Err(Problem::not_found());
     }
     let updated = gateway.update_list(name).await;
@@ -75,10 +79,10 @@ pub async fn update(gateway: &Gateway, name: &str) -> Reply {
 
 pub async fn change(
     gateway: &Gateway,
-    change: impl FnOnce(&Routing) -> anyhow::Result<()> + Send + 'static,
+    change: impl FnOnce(&Router) -> anyhow::Result<()> + Send + 'static,
 ) -> Result<(), Problem> {
-    let routing = gateway.routing.clone();
-    let changed = async { spawn_blocking(move || change(&routing)).await? };
+    let router = gateway.router.clone();
+    let changed = async { spawn_blocking(move || change(&router)).await? };
     changed
         .await
         .map_err(|error| Problem::unavailable(format!("{error:#}")))

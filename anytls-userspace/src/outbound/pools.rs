@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
-use crate::anytls::{Connector, Dialer};
+use crate::anytls::{Connector, Pool};
 use crate::config::Node;
 use crate::stats::Counters;
 
@@ -19,14 +19,14 @@ const MAX_DRAINING: usize = 64;
 
 pub type Connect = Box<dyn Fn(Arc<Node>) -> Arc<dyn Connector> + Send + Sync>;
 
-pub struct Dialers {
+pub struct Pools {
     connect: Connect,
     counters: Arc<Counters>,
-    draining: Arc<Mutex<VecDeque<Arc<Dialer>>>>,
+    draining: Arc<Mutex<VecDeque<Arc<Pool>>>>,
     drains: TaskTracker,
 }
 
-impl Dialers {
+impl Pools {
     pub fn new(connect: Connect, counters: Arc<Counters>) -> Self {
         Self {
             connect,
@@ -36,24 +36,24 @@ impl Dialers {
         }
     }
 
-    pub fn open(&self, node: Arc<Node>) -> Arc<Dialer> {
+    pub fn open(&self, node: Arc<Node>) -> Arc<Pool> {
         let connector = (self.connect)(node.clone());
-        Arc::new(Dialer::new(node, connector, self.counters.clone()))
+        Arc::new(Pool::new(node, connector, self.counters.clone()))
     }
 
-    pub fn drain(&self, dialer: Arc<Dialer>) {
-        dialer.retire();
-        let report = dialer.report();
+    pub fn drain(&self, pool: Arc<Pool>) {
+        pool.retire();
+        let report = pool.report();
         if report.sessions + report.dials_in_flight == 0 {
             return;
         }
         let draining = self.draining.clone();
         let evicted = {
             let mut list = draining.lock();
-            list.push_back(dialer.clone());
-            let busy = |dialer: &Arc<Dialer>| dialer.report().streams > 0;
-            let crowded = report.streams > 0
-                && list.iter().filter(|dialer| busy(dialer)).count() > MAX_DRAINING;
+            list.push_back(pool.clone());
+            let busy = |pool: &Arc<Pool>| pool.report().streams > 0;
+            let crowded =
+                report.streams > 0 && list.iter().filter(|pool| busy(pool)).count() > MAX_DRAINING;
             crowded
                 .then(|| {
                     list.iter()
@@ -66,21 +66,21 @@ impl Dialers {
             if let Some(evicted) = evicted {
                 evicted.close().await;
             }
-            if timeout(DRAIN_LIMIT, dialer.drained()).await.is_err() {
-                dialer.close().await;
+            if timeout(DRAIN_LIMIT, pool.drained()).await.is_err() {
+                pool.close().await;
             }
-            draining.lock().retain(|other| !Arc::ptr_eq(other, &dialer));
+            draining.lock().retain(|other| !Arc::ptr_eq(other, &pool));
         });
     }
 
-    pub fn draining(&self) -> Vec<Arc<Dialer>> {
+    pub fn draining(&self) -> Vec<Arc<Pool>> {
         self.draining.lock().iter().cloned().collect()
     }
 
     /// Cuts the flows that still drain, and joins every task.
     pub async fn close(&self) {
-        for dialer in self.draining() {
-            dialer.close().await;
+        for pool in self.draining() {
+            pool.close().await;
         }
         self.drains.close();
         self.drains.wait().await;
@@ -98,20 +98,20 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn retired_pools_are_bounded_in_number_and_in_time() {
         let counters = Arc::<Counters>::default();
-        let dialers = Dialers::new(Box::new(|_| Arc::<Server>::default()), counters.clone());
+        let pools = Pools::new(Box::new(|_| Arc::<Server>::default()), counters.clone());
         let mut clients = Vec::new();
         for _ in 0..=MAX_DRAINING {
-            let dialer = dialers.open(Arc::new(node("old", PoolOptions::default())));
-            let mut client = Client::open(dialer.clone(), port::ECHO, Patience::Full);
+            let pool = pools.open(Arc::new(node("old", PoolOptions::default())));
+            let mut client = Client::open(pool.clone(), port::ECHO, Patience::Full);
             client.echo(b"ping").await;
-            dialers.drain(dialer);
+            pools.drain(pool);
             clients.push(client);
         }
         assert_eq!(clients.remove(0).failure().await, (Error::Retired, false));
         pass(59 * 60_000).await;
-        assert_eq!(counters.dialers.get(), MAX_DRAINING);
+        assert_eq!(counters.pools.get(), MAX_DRAINING);
         clients[0].echo(b"still here").await;
         pass(61_000).await;
-        assert_eq!((counters.dialers.get(), counters.sessions.get()), (0, 0));
+        assert_eq!((counters.pools.get(), counters.sessions.get()), (0, 0));
     }
 }

@@ -1,0 +1,364 @@
+//! One rule set, ready for questions. It never changes: a reload makes another.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::flow::{Client, Fact, Facts, Flow, normal_name};
+use super::kernel::compile;
+use super::loader::{Candidate, List, Loader, Union};
+use super::matcher::{Matcher, Truth};
+use crate::config::{
+    Condition, Config, DnsPolicy, Error, Mode, NamePattern, NameServer, Rule, RuleProvider, Rules,
+    Target,
+};
+
+/// Bounds the search for the very rule that matched within a step.
+const MAX_RULES_PER_STEP: usize = 256;
+
+/// The groups that are set to a built-in target, which the kernel can then carry out itself.
+pub type Shortcuts = HashMap<Arc<str>, Target>;
+
+#[derive(Clone, Debug)]
+pub struct RuleSet {
+    pub(super) config: Arc<Rules>,
+    steps: Arc<[Step]>,
+    lists: Vec<List>,
+    warnings: Vec<String>,
+    mode: Mode,
+    pub(super) shortcuts: Arc<Shortcuts>,
+    has_name_rules: bool,
+    has_device_rules: bool,
+    /// `None` unless the daemon answers DNS queries.
+    pub(super) dns_policies: Option<Arc<[DnsPolicy]>>,
+    /// One for each policy.
+    dns_matchers: Arc<[Matcher]>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Decision<'a> {
+    /// An index into [`RuleSet::rules`]; `None` if the mode decided.
+    pub rule: Option<usize>,
+    pub target: &'a Target,
+}
+
+/// One rule, or a run of plain ones with the same target, which are then looked up at once.
+#[derive(Debug)]
+pub(super) struct Step {
+    pub matcher: Matcher,
+    pub target: Target,
+    pub rules: Range<usize>,
+}
+
+impl RuleSet {
+    /// Reads the categories and lists that the rules name, so it blocks.
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        let dns_policies = config.dns.service.as_ref().map(|dns| dns.policies.clone());
+        let rule_set = Self::load(config.rules.clone().into(), dns_policies, None)?;
+        // Rules that the kernel cannot hold are refused before it is touched.
+        compile::unnamed(&rule_set, &Facts::default())?;
+        Ok(rule_set.with_mode(config.rules.mode))
+    }
+
+    fn load(
+        rules: Arc<Rules>,
+        dns_policies: Option<Arc<[DnsPolicy]>>,
+        candidate: Option<Candidate<'_>>,
+    ) -> Result<Self, Error> {
+        let mut loader = Loader::new(&rules);
+        loader.candidate = candidate;
+        let mut steps = Vec::new();
+        let mut next = 0;
+        let belong_together = |one: &Rule, other: &Rule| {
+            one.target == other.target && is_plain(&one.condition) && is_plain(&other.condition)
+        };
+        let runs = rules.list.chunk_by(belong_together);
+        for run in runs.flat_map(|run| run.chunks(MAX_RULES_PER_STEP)) {
+            let mut union = Union::default();
+            for (index, rule) in (next..).zip(run) {
+                let added = loader.add(&mut union, &rule.condition);
+                added.map_err(|error| rule.blame(index, error))?;
+            }
+            steps.push(Step {
+                matcher: union.finish(),
+                target: run[0].target.clone(),
+                rules: next..next + run.len(),
+            });
+            next += run.len();
+        }
+        let (mut has_name_rules, mut has_device_rules) = (false, false);
+        for step in &steps {
+            let mut visit = |test: &Matcher| {
+                has_name_rules |= matches!(test, Matcher::Names(_));
+                has_device_rules |= matches!(test, Matcher::Mac(_) | Matcher::Interface(_));
+            };
+            step.matcher.for_each_test(&mut visit);
+        }
+        let dns_matchers = dns_policies
+            .as_deref()
+            .unwrap_or_default()
+            .iter()
+            .map(|policy| {
+                let place = |error: Error| error.at(policy.line, "dns.nameserver-policy".into());
+                loader.matcher(&policy.names).map_err(place)
+            });
+        Ok(Self {
+            dns_matchers: dns_matchers.collect::<Result<_, _>>()?,
+            steps: steps.into(),
+            lists: loader.lists,
+            warnings: loader.warnings,
+            mode: Mode::Rule,
+            shortcuts: Arc::default(),
+            has_name_rules,
+            has_device_rules,
+            dns_policies,
+            config: rules,
+        })
+    }
+
+    pub fn rules(&self) -> &[Rule] {
+        &self.config.list
+    }
+
+    /// The rule providers that a rule uses.
+    pub fn lists(&self) -> &[List] {
+        &self.lists
+    }
+
+    pub fn provider(&self, name: &str) -> Option<&RuleProvider> {
+        self.config.provider(name)
+    }
+
+    /// About lists that are missing or partly skipped.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// Where everything goes in global mode.
+    pub fn global(&self) -> &Target {
+        &self.config.global
+    }
+
+    /// The first rule that matches. A name or an address that the flow lacks matches nothing.
+    pub fn decide(&self, flow: &Flow<'_>) -> Decision<'_> {
+        let name = flow.name.map(normal_name);
+        let facts = Facts::of(flow, name.as_deref().into());
+        let mut candidates = self.candidates(&facts);
+        self.decision(candidates.next().map(|(step, _)| step), &facts)
+    }
+
+    /// If not, [`Self::depends_on_name`] is false for every flow.
+    pub fn has_name_rules(&self) -> bool {
+        self.has_name_rules
+    }
+
+    /// If not, a flow's `mac` and `interface` need not be looked up.
+    pub fn has_device_rules(&self) -> bool {
+        self.has_device_rules
+    }
+
+    /// Whether some name could change the flow's target. If not, sniffing is pointless.
+    pub fn depends_on_name(&self, flow: &Flow<'_>) -> bool {
+        self.is_open(&Facts::of(flow, Fact::Unknown))
+    }
+
+    /// Whether a flow that has only a name must be resolved before [`Self::decide`].
+    pub fn needs_address(&self, flow: &Flow<'_>) -> bool {
+        let name = flow.name.map(normal_name);
+        flow.address.is_none()
+            && self.is_open(&Facts {
+                destination: Fact::Unknown,
+                is_unresolved: true,
+                ..Facts::of(flow, name.as_deref().into())
+            })
+    }
+
+    /// Where flows to `name` will go, as far as can be told before it is resolved.
+    ///
+    /// Rules that hang on an address or a port are passed over, with two exceptions. A name that
+    /// such a rule singles out for a proxy is proxied, so that it does not leak. And a name is not
+    /// rejected while a rule singles it out to pass, or when the rejection only catches what is left.
+    pub fn decide_name(&self, name: &str, client: Option<&Client<'_>>) -> Decision<'_> {
+        let name = normal_name(name);
+        let nameless = Facts {
+            name: Fact::Absent,
+            ..client.map(Facts::of_client).unwrap_or_default()
+        };
+        let facts = Facts {
+            name: Fact::Is(&name),
+            ..nameless
+        };
+        let (mut by_name, mut by_chance) = (None, None);
+        let chosen = self.candidates(&facts).find_map(|(step, truth)| {
+            let singles_out = || step.matcher.test(&nameless) == Truth::No;
+            let target = self.shortcut(&step.target);
+            match (truth, target.rejects()) {
+                (Truth::Yes, false) => return Some(step),
+                (Truth::Yes, true) if singles_out() => return by_name.or(Some(step)),
+                (Truth::Yes, true) => return by_name.or(by_chance).or(Some(step)),
+                (_, true) => {}
+                _ if !singles_out() => by_chance = by_chance.or(Some(step)),
+                _ if *target == Target::Direct => by_name = by_name.or(Some(step)),
+                _ => return Some(step),
+            }
+            None
+        });
+        self.decision(chosen, &facts)
+    }
+
+    /// The servers that `dns.nameserver-policy` gives a name in lower case.
+    pub fn dns_servers(&self, name: &str) -> Option<&[NameServer]> {
+        let facts = Facts {
+            name: Fact::Is(name),
+            ..Facts::default()
+        };
+        let mut policies = self.dns_policies.as_ref()?.iter().zip(&*self.dns_matchers);
+        let (policy, _) = policies.find(|(_, matcher)| matcher.test(&facts) == Truth::Yes)?;
+        Some(&policy.servers)
+    }
+
+    /// Whether queries to outside resolvers go to the daemon, whatever the rules say.
+    pub(super) fn answers_dns(&self) -> bool {
+        self.dns_policies.is_some()
+    }
+
+    /// Fails if the next start would, with this download in place.
+    pub(super) fn try_out(&self, candidate: Candidate<'_>) -> Result<(), Error> {
+        let rule_set = Self::load(
+            self.config.clone(),
+            self.dns_policies.clone(),
+            Some(candidate),
+        )?;
+        compile::unnamed(&rule_set, &Facts::default()).map(drop)
+    }
+
+    pub(super) fn reread(&self) -> Result<Self, Error> {
+        Ok(Self {
+            mode: self.mode,
+            shortcuts: self.shortcuts.clone(),
+            ..Self::load(self.config.clone(), self.dns_policies.clone(), None)?
+        })
+    }
+
+    /// The built-in target that a group is set to, or else `target`.
+    pub(super) fn shortcut<'a>(&'a self, target: &'a Target) -> &'a Target {
+        match target {
+            Target::Proxy(name) => self.shortcuts.get(name).unwrap_or(target),
+            built_in => built_in,
+        }
+    }
+
+    /// Like [`Self::needs_address`] for a LAN flow, to which `no-resolve` makes no difference.
+    pub(super) fn depends_on_address(&self, flow: &Flow<'_>) -> bool {
+        self.is_open(&Facts {
+            destination: Fact::Unknown,
+            ..Facts::of(flow, flow.name.into())
+        })
+    }
+
+    /// Without our DNS no address has a name, so only sniffing can make domain rules apply.
+    pub(super) fn sniffs_unknown(&self) -> bool {
+        self.config.sniff_unknown.unwrap_or(!self.answers_dns())
+    }
+
+    pub(super) fn with_global(&self, global: Target) -> Self {
+        let config = Rules {
+            global,
+            ..Rules::clone(&self.config)
+        };
+        Self {
+            config: config.into(),
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn with_mode(&self, mode: Mode) -> Self {
+        Self {
+            mode,
+            ..self.clone()
+        }
+    }
+
+    pub(super) fn with_shortcuts(&self, shortcuts: Arc<Shortcuts>) -> Self {
+        Self {
+            shortcuts,
+            ..self.clone()
+        }
+    }
+
+    /// Where everything goes, unless the mode leaves that to the rules.
+    pub(super) fn forced(&self) -> Option<&Target> {
+        match self.mode {
+            Mode::Rule => None,
+            Mode::Global => Some(&self.config.global),
+            Mode::Direct => Some(&Target::Direct),
+        }
+    }
+
+    /// The steps that may match, up to the first that surely does. None if the mode decides.
+    pub(super) fn candidates<'a>(
+        &'a self,
+        facts: &Facts<'_>,
+    ) -> impl Iterator<Item = (&'a Step, Truth)> {
+        let mut is_settled = self.forced().is_some();
+        let tested = self.steps.iter().map_while(move |step| {
+            let truth = (!is_settled).then(|| step.matcher.test(facts))?;
+            is_settled = truth == Truth::Yes;
+            Some((step, truth))
+        });
+        tested.filter(|(_, truth)| *truth != Truth::No)
+    }
+
+    /// Whether the target hangs on something unknown.
+    fn is_open(&self, facts: &Facts<'_>) -> bool {
+        let mut targets = (self.candidates(facts)).map(|(step, _)| self.shortcut(&step.target));
+        let first = targets.next();
+        targets.any(|target| Some(target) != first)
+    }
+
+    fn decision<'a>(&'a self, step: Option<&'a Step>, facts: &Facts<'_>) -> Decision<'a> {
+        let Some(step) = step else {
+            let target = self.forced().unwrap_or(&Target::Direct);
+            return Decision { rule: None, target };
+        };
+        let mut indices = step.rules.clone();
+        let rule = indices.find(|index| plainly_matches(&self.rules()[*index].condition, facts));
+        Decision {
+            rule: Some(rule.unwrap_or(step.rules.start)),
+            target: &step.target,
+        }
+    }
+}
+
+/// Whether [`plainly_matches`] can judge it.
+fn is_plain(condition: &Condition) -> bool {
+    match condition {
+        Condition::Name(
+            NamePattern::Exact(_) | NamePattern::Suffix(_) | NamePattern::Keyword(_),
+        )
+        | Condition::Prefix(..) => true,
+        Condition::NoResolve(inner) => is_plain(inner),
+        _ => false,
+    }
+}
+
+fn plainly_matches(condition: &Condition, facts: &Facts<'_>) -> bool {
+    match (condition, facts.name) {
+        (Condition::Name(NamePattern::Exact(exact)), Fact::Is(name)) => name == &**exact,
+        (Condition::Name(NamePattern::Keyword(word)), Fact::Is(name)) => name.contains(&**word),
+        (Condition::Name(NamePattern::Suffix(suffix)), Fact::Is(name)) => name
+            .strip_suffix(&**suffix)
+            .is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
+        (Condition::Prefix(end, prefix), _) => {
+            let address: Fact<IpAddr> = end.pick(facts.source, facts.destination);
+            matches!(address, Fact::Is(address) if prefix.contains(&address))
+        }
+        (Condition::NoResolve(inner), _) => plainly_matches(inner, facts),
+        _ => false,
+    }
+}
