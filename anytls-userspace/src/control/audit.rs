@@ -126,7 +126,7 @@ impl Gateway {
             node.port == remote.port() && address.is_none_or(|address| address == remote.ip())
         });
         let direct = self.flows.all().into_iter().filter(|flow| {
-            let to = &flow.description;
+            let to = &flow.metadata;
             to.port == remote.port()
                 && to.address.is_none_or(|address| address == remote.ip())
                 && flow.session().is_none()

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Gateway;
 use crate::config::Network;
-use crate::flows::{InboundKind, Record};
+use crate::flow::InboundKind;
+use crate::flows::Record;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FlowStatus {
@@ -41,7 +42,7 @@ impl Gateway {
 
 impl From<&Record> for FlowStatus {
     fn from(record: &Record) -> Self {
-        let flow = &record.description;
+        let flow = &record.metadata;
         let (node, session) = record.session().unzip();
         Self {
             id: record.id,
@@ -51,11 +52,11 @@ impl From<&Record> for FlowStatus {
             address: flow.address,
             port: flow.port,
             name: record.name().map(Into::into),
-            rule: flow.rule.as_ref().map(|rule| match &*rule.payload {
+            rule: record.rule.as_ref().map(|rule| match &*rule.payload {
                 "" => rule.kind.into(),
                 payload => format!("{},{payload}", rule.kind),
             }),
-            exit: flow.exit.to_string(),
+            exit: record.exit.to_string(),
             node: node.as_deref().map(Into::into),
             session,
             bytes_up: record.bytes_up.get(),

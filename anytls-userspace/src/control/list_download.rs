@@ -8,11 +8,12 @@ use tokio::task::spawn_blocking;
 use super::Gateway;
 use crate::config::{Behavior, Download, ListSource, Network, Target};
 use crate::datapath::is_never_public;
+use crate::flow::{InboundKind, Metadata};
 use crate::net::Address;
 use crate::net::http::Url;
 use crate::outbound::Outbounds;
 use crate::outbound::download::{self, Get};
-use crate::route::{Flow, RuleSet};
+use crate::route::RuleSet;
 
 impl Gateway {
     /// Fetches the list now, whatever its interval, and puts it in force.
@@ -56,11 +57,10 @@ impl Gateway {
 /// The way that the rules would send a client, except that they cannot block their own lists.
 fn way_to(server: &Address, rule_set: &RuleSet, outbounds: &Outbounds) -> Target {
     let ourselves = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-    let flow = match server {
-        Address::Ip(server) if is_never_public(server.ip()) => return Target::Direct,
-        Address::Ip(server) => Flow::new(Network::Tcp, ourselves, *server),
-        Address::Name(name, port) => Flow::to_name(Network::Tcp, ourselves, name.as_str(), *port),
-    };
+    if matches!(server, Address::Ip(server) if is_never_public(server.ip())) {
+        return Target::Direct;
+    }
+    let flow = Metadata::new(InboundKind::Http, Network::Tcp, ourselves, server);
     let target = outbounds.resolve(rule_set.decide(&flow).target.clone());
     if target.rejects() {
         Target::Direct

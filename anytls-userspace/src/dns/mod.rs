@@ -36,7 +36,7 @@ use crate::config::{Config, NameServer, Target};
 use crate::net::socket::SocketOptions;
 use crate::net::{BoxFuture, Resolver, SystemResolver};
 use crate::outbound::{DirectResolver, Outbounds};
-use crate::route::{Client, Router};
+use crate::route::{Asker, Router};
 use crate::stats::Total;
 
 /// For a whole lookup. Clients give up after five seconds.
@@ -138,7 +138,7 @@ impl Dns {
     pub async fn answer(
         &self,
         query: &Query,
-        client: Option<&Client<'_>>,
+        client: Option<&Asker<'_>>,
         entrance: Entrance,
         carrier: Carrier,
     ) -> Vec<u8> {
@@ -217,7 +217,7 @@ impl Dns {
         self.service.lock().clone()
     }
 
-    fn exit(&self, name: &str, client: Option<&Client<'_>>) -> Target {
+    fn exit(&self, name: &str, client: Option<&Asker<'_>>) -> Target {
         let target = self
             .router
             .rule_set()

@@ -2,6 +2,7 @@
 
 pub mod buffer;
 mod error;
+mod metadata;
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
 use tokio::net::TcpStream;
 
 pub use error::Error;
+pub use metadata::{InboundKind, Metadata};
 
 use crate::net::Address;
 use crate::stats::Total;

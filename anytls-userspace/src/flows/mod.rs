@@ -3,7 +3,6 @@
 mod metered;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -13,6 +12,7 @@ use tokio::time::Instant;
 pub use metered::Metered;
 
 use crate::config::{Network, Rule};
+use crate::flow::Metadata;
 use crate::sniff;
 use crate::stats::{Counters, Total};
 
@@ -26,30 +26,6 @@ pub struct Flows {
 struct OpenFlows {
     last_id: u64,
     open: BTreeMap<u64, Arc<Record>>,
-}
-
-/// What is settled when a flow is routed.
-pub struct Description {
-    pub inbound_kind: InboundKind,
-    pub network: Network,
-    pub source: SocketAddr,
-    /// Absent if the client gave only a name. For UDP, the first datagram's.
-    pub address: Option<IpAddr>,
-    pub port: u16,
-    pub name: Option<Arc<str>>,
-    /// Absent if the mode decided.
-    pub rule: Option<Matched>,
-    /// What the rule names: a node, a group or `DIRECT`.
-    pub exit: Arc<str>,
-}
-
-/// How a flow came in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum InboundKind {
-    Lan,
-    Http,
-    Socks,
 }
 
 /// A rule's own words, copied so that a long flow does not keep an old rule set in memory.
@@ -70,7 +46,11 @@ impl From<&Rule> for Matched {
 
 pub struct Record {
     pub id: u64,
-    pub description: Description,
+    pub metadata: Metadata,
+    /// Absent if the mode decided.
+    pub rule: Option<Matched>,
+    /// What the rule names: a node, a group or `DIRECT`.
+    pub exit: Arc<str>,
     pub opened: Instant,
     pub bytes_up: Total,
     pub bytes_down: Total,
@@ -95,13 +75,20 @@ impl Flows {
         }
     }
 
-    pub fn open(self: &Arc<Self>, description: Description) -> Listed {
+    pub fn open(
+        self: &Arc<Self>,
+        metadata: Metadata,
+        rule: Option<Matched>,
+        exit: Arc<str>,
+    ) -> Listed {
         let opened = Instant::now();
         let mut table = self.table.lock();
         table.last_id += 1;
         let record = Arc::new(Record {
             id: table.last_id,
-            description,
+            metadata,
+            rule,
+            exit,
             opened,
             bytes_up: Total::default(),
             bytes_down: Total::default(),
@@ -132,13 +119,13 @@ impl Flows {
 
 impl Record {
     pub fn name(&self) -> Option<&str> {
-        let name = self.description.name.as_ref();
+        let name = self.metadata.name.as_ref();
         name.or(self.overheard_name.get()).map(|name| &**name)
     }
 
     /// Looks for a name in the client's first bytes as they pass, only so that it can be shown.
     fn overhear(&self, first: &[u8]) {
-        let flow = &self.description;
+        let flow = &self.metadata;
         if flow.name.is_none()
             && flow.network == Network::Tcp
             && let Ok(name) = sniff::stream(first)
@@ -158,8 +145,8 @@ impl Record {
 }
 
 impl Listed {
-    pub fn description(&self) -> &Description {
-        &self.record.description
+    pub fn record(&self) -> &Record {
+        &self.record
     }
 
     /// Wraps the flow's local end, from which `first` has been read.

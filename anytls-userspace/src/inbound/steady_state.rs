@@ -15,8 +15,8 @@ use super::udp::association::{Association, Pushed};
 use crate::anytls::testing::{Mirror, node};
 use crate::anytls::{Patience, Pool};
 use crate::config::{Network, PoolOptions};
-use crate::flow::{Destination, Endpoint, Flow};
-use crate::flows::{Description, Flows, InboundKind};
+use crate::flow::{Destination, Endpoint, Flow, InboundKind, Metadata};
+use crate::flows::Flows;
 use crate::net::Address;
 use crate::stats::Counters;
 
@@ -33,16 +33,8 @@ async fn relay(counters: &Arc<Counters>, endpoint: impl Endpoint, destination: D
         Arc::new(Mirror),
         counters.clone(),
     );
-    let listed = Arc::new(Flows::new(counters.clone())).open(Description {
-        inbound_kind: InboundKind::Lan,
-        network: Network::Tcp,
-        source: PEER,
-        address: None,
-        port: 9,
-        name: None,
-        rule: None,
-        exit: "mirror".into(),
-    });
+    let metadata = Metadata::new(InboundKind::Lan, Network::Tcp, PEER, &Address::Ip(PEER));
+    let listed = Arc::new(Flows::new(counters.clone())).open(metadata, None, "mirror".into());
     let flow = Flow {
         destination,
         ..Flow::tcp(listed.meter(endpoint, &[]), Address::Ip(PEER))

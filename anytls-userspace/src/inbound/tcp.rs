@@ -9,12 +9,11 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::acceptor::{Accepted, Acceptor};
-use super::choice::Request;
+use super::choice::affinity;
 use super::client::{ClientSocket, FIRST_READ};
 use super::{Inbound, dns, sniffing};
 use crate::config::Network;
-use crate::flow::{Endpoint, Error, Failure, Flow};
-use crate::flows::InboundKind;
+use crate::flow::{Endpoint, Error, Failure, Flow, InboundKind, Metadata};
 use crate::net::Address;
 
 /// A client's first bytes follow its handshake closely, and are worth this wait: they share one
@@ -80,28 +79,28 @@ impl Inbound {
         destination: Address,
         mut first: Vec<u8>,
     ) {
-        let mut request = Request::new(inbound_kind, Network::Tcp, source, &destination);
+        let mut metadata = self.describe(inbound_kind, Network::Tcp, source, &destination);
         if let Address::Name(name, _) = &destination
-            && self.ask(&request, |rule_set, flow| rule_set.needs_address(&flow))
+            && self.router.rule_set().needs_address(&metadata)
         {
             let found = Box::pin(self.resolve(name.as_str())).await;
-            request.address = found.unwrap_or_default().first().copied();
-        } else if request.name.is_none() && self.wants_name(&request) {
-            match Box::pin(sniffing::name(&mut client, request.port, &mut first)).await {
-                Ok(name) => request.name = name,
+            metadata.address = found.unwrap_or_default().first().copied();
+        } else if metadata.name.is_none() && self.wants_name(&metadata) {
+            match Box::pin(sniffing::name(&mut client, metadata.port, &mut first)).await {
+                Ok(name) => metadata.name = name,
                 Err(error) => return debug!("tcp {source} -> {destination}: {error}"),
             }
         }
-        let listed = self.list(&request, self.decide(&request));
+        let listed = self.list(&metadata, self.decide(&metadata));
         let client = listed.meter(client, &first);
         let flow = Flow {
             first,
             ..Flow::tcp(client, destination.clone())
         };
-        let exit = &listed.description().exit;
+        let exit = &listed.record().exit;
         let outcome = tokio::select! {
             biased;
-            outcome = self.outbounds.relay(exit, flow, request.affinity()) => outcome,
+            outcome = self.outbounds.relay(exit, flow, affinity(&metadata)) => outcome,
             () = listed.closed() => return,
         };
         let outcome = match outcome {
@@ -109,7 +108,7 @@ impl Inbound {
                 error: Error::Retired,
                 undelivered: Some(flow),
             }) => tokio::select! {
-                outcome = Box::pin(self.reroute(&request, flow)) => outcome,
+                outcome = Box::pin(self.reroute(&metadata, flow)) => outcome,
                 () = listed.closed() => return,
             },
             outcome => outcome,
@@ -123,11 +122,11 @@ impl Inbound {
     }
 
     /// For a flow whose exit a reload has removed, just before bringing rules that do without it.
-    async fn reroute(&self, request: &Request, flow: Flow) -> Result<(), Failure> {
+    async fn reroute(&self, metadata: &Metadata, flow: Flow) -> Result<(), Failure> {
         tokio::time::sleep(RELOAD_GAP).await;
-        let target = self.decide(request).target;
+        let target = self.decide(metadata).target;
         self.outbounds
-            .relay(target.name(), flow, request.affinity())
+            .relay(target.name(), flow, affinity(metadata))
             .await
     }
 }

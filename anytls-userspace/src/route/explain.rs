@@ -6,11 +6,12 @@ use std::time::Duration;
 use anytls_common::rules::Verdict;
 use serde::{Deserialize, Serialize};
 
-use super::flow::{Fact, Facts, Flow, normal_name};
+use super::facts::{Fact, Facts, normal_name};
 use super::kernel::compile;
-use super::learned::Names;
+use super::learned::AddressNames;
 use super::{Router, RuleSet};
 use crate::config::{Mode, Network, Target};
+use crate::flow::{InboundKind, Metadata};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ExplainRequest {
@@ -77,17 +78,18 @@ impl Router {
             .or_else(|| self.names.lock().learned.address_of(asked.as_deref()?));
         let latest = address.and_then(|address| self.name_of(address));
         let nobody = Ipv4Addr::UNSPECIFIED.into();
-        let mut flow = Flow {
+        let mut flow = Metadata {
+            inbound_kind: InboundKind::Lan,
             network: question.network,
             source: SocketAddr::new(question.from.unwrap_or(nobody), 0),
             mac: question.mac,
-            interface: question.interface.as_deref(),
+            interface: question.interface.as_deref().map(Into::into),
             address,
             port: question.port,
-            name: asked.as_deref().or(latest.as_deref()),
+            name: asked.as_deref().map(Into::into).or(latest),
         };
         let mut explanation = Explanation {
-            name: flow.name.map(String::from),
+            name: flow.name.as_deref().map(String::from),
             address,
             port: flow.port,
             network: flow.network,
@@ -136,11 +138,15 @@ impl Router {
     }
 
     /// Once the client has looked the name up, and whether the kernel has a name to go by then.
-    fn kernel_verdict(&self, rule_set: &RuleSet, flow: &Flow<'_>) -> (Verdict, bool) {
+    fn kernel_verdict(&self, rule_set: &RuleSet, flow: &Metadata) -> (Verdict, bool) {
         let names = self.names.lock();
         let known = flow.address.and_then(|address| names.learned.get(address));
-        let looked_up = flow.name.filter(|_| rule_set.answers_dns()).map(Fact::Is);
-        let known = known.into_iter().flat_map(Names::facts);
+        let looked_up = flow
+            .name
+            .as_deref()
+            .filter(|_| rule_set.answers_dns())
+            .map(Fact::Is);
+        let known = known.into_iter().flat_map(AddressNames::facts);
         let all: Vec<_> = known.chain(looked_up).collect();
         let diagram = if all.is_empty() {
             compile::unnamed(rule_set, &Facts::of(flow, Fact::Absent)).ok()

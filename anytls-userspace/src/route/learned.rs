@@ -8,7 +8,7 @@ use std::time::Duration;
 use anytls_common::rules::MAX_NAMED_ADDRESSES;
 use tokio::time::Instant;
 
-use super::flow::Fact;
+use super::facts::Fact;
 
 /// Clients and the caches in front of them keep answers past their TTL.
 pub const MARGIN: Duration = Duration::from_hours(2);
@@ -20,22 +20,22 @@ const BYTES_PER_NAME: usize = 56;
 
 #[derive(Default)]
 pub struct Learned {
-    addresses: HashMap<IpAddr, Names>,
+    addresses: HashMap<IpAddr, AddressNames>,
     bytes: usize,
 }
 
 /// The most recently asked for is last. `None` stands for all that found no room.
 #[derive(Default)]
-pub struct Names(Vec<(Option<Arc<str>>, Instant)>);
+pub struct AddressNames(Vec<(Option<Arc<str>>, Instant)>);
 
 impl Learned {
     pub const LONGEST: Duration = MAX_TTL.saturating_add(MARGIN);
 
-    pub fn get(&self, address: IpAddr) -> Option<&Names> {
+    pub fn get(&self, address: IpAddr) -> Option<&AddressNames> {
         self.addresses.get(&address)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (IpAddr, &Names)> {
+    pub fn iter(&self) -> impl Iterator<Item = (IpAddr, &AddressNames)> {
         (self.addresses.iter()).map(|(address, names)| (*address, names))
     }
 
@@ -79,7 +79,7 @@ impl Learned {
         if self.addresses.len() < MAX_NAMED_ADDRESSES && self.bytes < MAX_BYTES {
             return Vec::new();
         }
-        let last_expiry = |names: &Names| names.0.iter().map(|(_, expiry)| *expiry).max();
+        let last_expiry = |names: &AddressNames| names.0.iter().map(|(_, expiry)| *expiry).max();
         let mut order: Vec<_> = (self.iter())
             .map(|(address, names)| (last_expiry(names), address))
             .collect();
@@ -97,7 +97,7 @@ impl Learned {
     pub fn expire(&mut self) -> Vec<IpAddr> {
         let now = Instant::now();
         let mut changed = Vec::new();
-        self.addresses.retain(|address, Names(names)| {
+        self.addresses.retain(|address, AddressNames(names)| {
             let expired = names.extract_if(.., |(_, expiry)| *expiry <= now);
             let freed: usize = expired.map(|(name, _)| cost(name.as_ref())).sum();
             if freed > 0 {
@@ -111,7 +111,7 @@ impl Learned {
     }
 }
 
-impl Names {
+impl AddressNames {
     pub fn latest(&self) -> Option<&Arc<str>> {
         self.0.iter().rev().find_map(|(name, _)| name.as_ref())
     }

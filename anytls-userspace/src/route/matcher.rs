@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use super::flow::{Fact, Facts};
+use super::facts::{Fact, Facts};
 use super::sets::{AddressSet, NameSet};
 use crate::config::{End, Network};
 

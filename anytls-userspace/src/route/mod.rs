@@ -3,7 +3,7 @@
 mod data;
 mod download;
 mod explain;
-mod flow;
+mod facts;
 mod kernel;
 mod learned;
 mod loader;
@@ -16,7 +16,7 @@ mod sets;
 mod tests;
 
 pub use explain::{Decider, ExplainRequest, Explanation};
-pub use flow::{Client, Flow};
+pub use facts::Asker;
 pub use loader::List;
 pub use router::Router;
 pub use rule_set::RuleSet;

@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::flow::normal_name;
+use super::facts::normal_name;
 use super::kernel::{Generation, Named};
 use super::learned::Learned;
 use super::rule_set::{RuleSet, Shortcuts};

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::flow::{Client, Fact, Facts, Flow, normal_name};
+use super::facts::{Asker, Fact, Facts, normal_name};
 use super::kernel::compile;
 use super::loader::{Candidate, List, Loader, Union};
 use super::matcher::{Matcher, Truth};
@@ -13,6 +13,7 @@ use crate::config::{
     Condition, Config, DnsPolicy, Error, Mode, NamePattern, NameServer, Rule, RuleProvider, Rules,
     Target,
 };
+use crate::flow::Metadata;
 
 /// Bounds the search for the very rule that matched within a step.
 const MAX_RULES_PER_STEP: usize = 256;
@@ -145,8 +146,8 @@ impl RuleSet {
     }
 
     /// The first rule that matches. A name or an address that the flow lacks matches nothing.
-    pub fn decide(&self, flow: &Flow<'_>) -> Decision<'_> {
-        let name = flow.name.map(normal_name);
+    pub fn decide(&self, flow: &Metadata) -> Decision<'_> {
+        let name = flow.name.as_deref().map(normal_name);
         let facts = Facts::of(flow, name.as_deref().into());
         let mut candidates = self.candidates(&facts);
         self.decision(candidates.next().map(|(step, _)| step), &facts)
@@ -163,13 +164,13 @@ impl RuleSet {
     }
 
     /// Whether some name could change the flow's target. If not, sniffing is pointless.
-    pub fn depends_on_name(&self, flow: &Flow<'_>) -> bool {
+    pub fn depends_on_name(&self, flow: &Metadata) -> bool {
         self.is_open(&Facts::of(flow, Fact::Unknown))
     }
 
     /// Whether a flow that has only a name must be resolved before [`Self::decide`].
-    pub fn needs_address(&self, flow: &Flow<'_>) -> bool {
-        let name = flow.name.map(normal_name);
+    pub fn needs_address(&self, flow: &Metadata) -> bool {
+        let name = flow.name.as_deref().map(normal_name);
         flow.address.is_none()
             && self.is_open(&Facts {
                 destination: Fact::Unknown,
@@ -183,11 +184,11 @@ impl RuleSet {
     /// Rules that hang on an address or a port are passed over, with two exceptions. A name that
     /// such a rule singles out for a proxy is proxied, so that it does not leak. And a name is not
     /// rejected while a rule singles it out to pass, or when the rejection only catches what is left.
-    pub fn decide_name(&self, name: &str, client: Option<&Client<'_>>) -> Decision<'_> {
+    pub fn decide_name(&self, name: &str, client: Option<&Asker<'_>>) -> Decision<'_> {
         let name = normal_name(name);
         let nameless = Facts {
             name: Fact::Absent,
-            ..client.map(Facts::of_client).unwrap_or_default()
+            ..client.map(Facts::of_asker).unwrap_or_default()
         };
         let facts = Facts {
             name: Fact::Is(&name),
@@ -254,10 +255,10 @@ impl RuleSet {
     }
 
     /// Like [`Self::needs_address`] for a LAN flow, to which `no-resolve` makes no difference.
-    pub(super) fn depends_on_address(&self, flow: &Flow<'_>) -> bool {
+    pub(super) fn depends_on_address(&self, flow: &Metadata) -> bool {
         self.is_open(&Facts {
             destination: Fact::Unknown,
-            ..Facts::of(flow, flow.name.into())
+            ..Facts::of(flow, flow.name.as_deref().into())
         })
     }
 

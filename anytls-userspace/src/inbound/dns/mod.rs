@@ -51,7 +51,7 @@ impl Inbound {
         self.spawn(async move {
             let _permit = permit;
             let device = inbound.datapath.as_ref().and_then(|it| it.client(client));
-            let asker = route::Client {
+            let asker = route::Asker {
                 address: client,
                 mac: device.as_ref().and_then(|device| device.mac),
                 interface: device.as_ref().map(|device| &*device.interface),

@@ -14,7 +14,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
 use super::Connection;
 use super::socks::split_address;
-use crate::flows::InboundKind;
+use crate::flow::InboundKind;
 use crate::inbound::udp::{Replies, UdpFlows};
 use crate::net::{Address, HostName};
 

@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 
 use super::{Connection, HANDSHAKE_LIMIT, destination};
 use crate::flow::Error;
-use crate::flows::InboundKind;
+use crate::flow::InboundKind;
 use crate::inbound::client::ClientSocket;
 use crate::net::Address;
 use crate::outbound::Tunnel;

@@ -8,7 +8,7 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
 use super::{Connection, HANDSHAKE_LIMIT, datagrams, destination};
-use crate::flows::InboundKind;
+use crate::flow::InboundKind;
 use crate::inbound::client::ClientSocket;
 use crate::net::Address;
 

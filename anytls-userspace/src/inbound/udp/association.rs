@@ -114,7 +114,7 @@ impl Association {
         first: SocketAddr,
         replies: impl Replies,
     ) {
-        let (counters, exit) = (&inbound.counters, &listed.description().exit);
+        let (counters, exit) = (&inbound.counters, &listed.record().exit);
         loop {
             let sharing = if self.state.lock().only_lookups {
                 Sharing::Small
@@ -135,7 +135,7 @@ impl Association {
                     flow,
                     Affinity {
                         source: Some(self.client.ip()),
-                        name: listed.description().name.as_deref(),
+                        name: listed.record().metadata.name.as_deref(),
                     },
                 )
                 .await

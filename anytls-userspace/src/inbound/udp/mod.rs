@@ -12,12 +12,12 @@ use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::choice::{Choice, Request};
+use super::choice::Choice;
 use super::{Inbound, dns};
 use crate::config::{Network, Target};
 use crate::datapath::{Replier, UdpIngress};
 use crate::dns::{Carrier, Entrance};
-use crate::flows::InboundKind;
+use crate::flow::{InboundKind, Metadata};
 use crate::net::Address;
 use crate::sniff::Quic;
 use association::{Association, Pushed};
@@ -160,7 +160,7 @@ impl<R: Replies> UdpFlows<R> {
 
     /// For a pair that has no route.
     fn open(&mut self, now: Instant, pair: Pair, data: &[u8]) {
-        let is_hello = || Quic::recognises(data) && self.inbound.wants_name(&self.request(pair));
+        let is_hello = || Quic::recognises(data) && self.inbound.wants_name(&self.metadata(pair));
         if !self.held.holds(pair) && !is_hello() {
             self.route(now, pair, None, None, data);
         } else if let Some(opening) = self.held.push(now, pair, data) {
@@ -186,8 +186,9 @@ impl<R: Replies> UdpFlows<R> {
         }
     }
 
-    fn request(&self, (client, to): Pair) -> Request {
-        Request::new(self.inbound_kind, Network::Udp, client, &Address::Ip(to))
+    fn metadata(&self, (client, to): Pair) -> Metadata {
+        self.inbound
+            .describe(self.inbound_kind, Network::Udp, client, &Address::Ip(to))
     }
 
     /// Sends a datagram through `exit`, or else the one that the rules name, and remembers which.
@@ -200,11 +201,11 @@ impl<R: Replies> UdpFlows<R> {
         data: &[u8],
     ) {
         let (client, to) = pair;
-        let request = Request {
+        let metadata = Metadata {
             name: sniffed,
-            ..self.request(pair)
+            ..self.metadata(pair)
         };
-        let mut choice = self.inbound.decide(&request);
+        let mut choice = self.inbound.decide(&metadata);
         choice.target = exit.unwrap_or(choice.target);
         let (exit, oversize) = (choice.target.clone(), data.len() > SERVER_LIMIT);
         let association = match self.inbound.outbounds.resolve(exit.clone()) {
@@ -223,20 +224,20 @@ impl<R: Replies> UdpFlows<R> {
                 let open = self.associations.get(&cone);
                 let joined = open.map(|open| (open.clone(), open.push(now, to, data)));
                 let joined = joined.filter(|(_, pushed)| *pushed != Pushed::Ended);
-                let joined = joined.or_else(|| self.start(now, cone, &request, choice, to, data));
+                let joined = joined.or_else(|| self.start(now, cone, &metadata, choice, to, data));
                 if !matches!(joined, Some((_, Pushed::Queued))) {
                     self.inbound.counters.udp_dropped.add(1);
                 }
                 joined.map(|(association, _)| association)
             }
         };
-        let limit = MAX_ROUTES + request.name.as_ref().map_or(0, |_| MAX_SNIFFED_ROUTES);
+        let limit = MAX_ROUTES + metadata.name.as_ref().map_or(0, |_| MAX_SNIFFED_ROUTES);
         let has_room = self.routes.len() < limit || self.routes.contains_key(&pair);
-        if has_room && !oversize && (association.is_some() || request.name.is_some()) {
+        if has_room && !oversize && (association.is_some() || metadata.name.is_some()) {
             let route = Route {
                 exit,
                 association,
-                sniffed: request.name,
+                sniffed: metadata.name,
                 used: now,
             };
             self.routes.insert(pair, route);
@@ -247,7 +248,7 @@ impl<R: Replies> UdpFlows<R> {
         &mut self,
         now: Instant,
         cone: Cone,
-        request: &Request,
+        metadata: &Metadata,
         choice: Choice,
         to: SocketAddr,
         data: &[u8],
@@ -269,7 +270,7 @@ impl<R: Replies> UdpFlows<R> {
         // Queued before its task exists, the first datagram cannot be missed.
         let pushed = association.push(now, to, data);
         let (running, replies) = (association.clone(), self.replies.clone());
-        let listed = inbound.list(request, choice);
+        let listed = inbound.list(metadata, choice);
         let dropped = self.dropped.clone();
         self.inbound.spawn(async move {
             let _held = (permit, inbound.counters.udp_flows.hold(1));

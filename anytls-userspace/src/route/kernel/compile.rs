@@ -6,7 +6,7 @@ use anytls_common::rules::{Field, MAX_NODES, Verdict, interface_tag};
 use super::diagram::{Diagram, HIT, MISS, Outcomes, TooLarge, only};
 use crate::config::{End, Error, Network, Target};
 use crate::route::RuleSet;
-use crate::route::flow::{Fact, Facts};
+use crate::route::facts::{Fact, Facts};
 use crate::route::matcher::{Matcher, Truth};
 use crate::route::rule_set::Step;
 use crate::route::sets::AddressSet;

@@ -14,8 +14,8 @@ use super::diagram::Diagram;
 use super::layout::Layout;
 use crate::datapath::NodeArray;
 use crate::route::RuleSet;
-use crate::route::flow::{Fact, Facts};
-use crate::route::learned::Names;
+use crate::route::facts::{Fact, Facts};
+use crate::route::learned::AddressNames;
 use crate::route::matcher::Truth;
 
 /// Names share their nodes, and need any only for rules on ports and devices.
@@ -56,7 +56,12 @@ impl Generation {
     }
 
     /// Where a walk for this address starts. `added` is the one of its `names` that is new.
-    pub fn link(&mut self, address: IpAddr, names: &Names, added: Option<Fact<&str>>) -> u32 {
+    pub fn link(
+        &mut self,
+        address: IpAddr,
+        names: &AddressNames,
+        added: Option<Fact<&str>>,
+    ) -> u32 {
         let known = self.by_address.remove(&address);
         let missing: Vec<_> = match known {
             Some(_) => added.into_iter().collect(),

@@ -7,8 +7,8 @@ use tracing::warn;
 
 use super::Generation;
 use crate::datapath::NamedAddresses;
-use crate::route::flow::Fact;
-use crate::route::learned::Names;
+use crate::route::facts::Fact;
+use crate::route::learned::AddressNames;
 
 pub struct Named {
     map: NamedAddresses,
@@ -27,7 +27,7 @@ impl Named {
     }
 
     /// Writes the address in every rule set. `added` is the one of its `names` that is new.
-    pub fn write(&mut self, address: IpAddr, names: &Names, added: Option<Fact<&str>>) {
+    pub fn write(&mut self, address: IpAddr, names: &AddressNames, added: Option<Fact<&str>>) {
         let slots = self.slots.each_mut().map(|slot| match slot {
             Some(generation) => generation.link(address, names, added),
             None => Verdict::Proxy as u32,
@@ -43,7 +43,7 @@ impl Named {
     }
 
     /// For an address that has lost names, and is left with `names`.
-    pub fn rewrite(&mut self, address: IpAddr, names: Option<&Names>) {
+    pub fn rewrite(&mut self, address: IpAddr, names: Option<&AddressNames>) {
         for generation in self.slots.iter_mut().flatten() {
             generation.forget(address);
         }

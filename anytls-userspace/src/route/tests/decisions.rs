@@ -3,9 +3,9 @@ use super::*;
 #[test]
 fn each_type_matches_what_it_says() {
     let mut usual = flow("203.0.113.9", 443);
-    usual.name = Some("WWW.Example.org.");
+    usual.name = Some("WWW.Example.org.".into());
     usual.mac = Some([0, 0, 0x5e, 0, 0x53, 0xab]);
-    usual.interface = Some("guest0");
+    usual.interface = Some("guest0".into());
     #[rustfmt::skip]
     let cases = [
         ("DOMAIN,www.example.ORG", "DOMAIN,example.org"),
@@ -90,7 +90,7 @@ fn a_name_alone_gets_the_verdict_that_neither_leaks_nor_breaks() {
     let names = ["web.example", "ads.example", "ok.ads.example", "x.example"];
     let found = names.map(|name| target(name, None));
     assert_eq!(found, ["b", "REJECT", "DIRECT", "a"]);
-    let television = Client {
+    let television = Asker {
         address: [192, 0, 2, 9].into(),
         mac: Some([0, 0, 0x5e, 0, 0x53, 1]),
         interface: None,

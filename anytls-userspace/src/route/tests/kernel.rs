@@ -1,7 +1,7 @@
 //! The rules as the real BPF program applies them.
 
 use std::collections::{HashMap, HashSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -118,13 +118,14 @@ fn expected(
     opening: &Opening,
     names: &[Option<&str>],
 ) -> Verdict {
-    let mut flow = Flow::new(opening.network, opening.source, opening.destination);
-    (flow.mac, flow.interface) = (Some(opening.mac), Some(opening.interface));
+    let to = Address::Ip(opening.destination);
+    let mut flow = Metadata::new(InboundKind::Lan, opening.network, opening.source, &to);
+    (flow.mac, flow.interface) = (Some(opening.mac), Some(opening.interface.into()));
     let verdicts = names.iter().map(|name| {
         let (rule, target) = model.decide(opening, *name);
-        let decision = rule_set.decide(&Flow {
-            name: *name,
-            ..flow
+        let decision = rule_set.decide(&Metadata {
+            name: name.map(Into::into),
+            ..flow.clone()
         });
         let found = (decision.rule, decision.target.name());
         assert_eq!(found, (Some(rule), target), "{flow:?} {:#?}", model.rules);

@@ -6,11 +6,12 @@ mod model;
 mod names;
 
 use std::fs;
-use std::net::SocketAddr;
 use std::path::Path;
 
 use super::*;
 use crate::config::{self, Config, Mode, Network};
+use crate::flow::{InboundKind, Metadata};
+use crate::net::Address;
 
 const HEAD: &str = "lan: {interfaces: [lan0, guest0]}\n\
     proxies: ['anytls://p@a.example#a', 'anytls://p@b.example#b']\n";
@@ -33,12 +34,9 @@ fn rule_set(rules: &[&str]) -> RuleSet {
 }
 
 /// `host` is a name or an address.
-fn flow(host: &str, port: u16) -> Flow<'_> {
-    let source = SOURCE.parse().unwrap();
-    match host.parse() {
-        Ok(address) => Flow::new(Network::Tcp, source, SocketAddr::new(address, port)),
-        Err(_) => Flow::to_name(Network::Tcp, source, host, port),
-    }
+fn flow(host: &str, port: u16) -> Metadata {
+    let (source, destination) = (SOURCE.parse().unwrap(), Address::new(host, port).unwrap());
+    Metadata::new(InboundKind::Lan, Network::Tcp, source, &destination)
 }
 
 /// The targets of HTTPS flows to these hosts, joined by spaces.

@@ -16,7 +16,8 @@ use crate::control::http::guard::is_websocket;
 use crate::control::http::reply::{self, Problem, Reply, Response};
 use crate::control::http::{Api, feed};
 use crate::control::process::resident_bytes;
-use crate::flows::{InboundKind, Record};
+use crate::flow::InboundKind;
+use crate::flows::Record;
 
 /// Past this, the oldest are left out; `flows` lists them all.
 const MAX_LISTED: usize = 8192;
@@ -77,17 +78,17 @@ impl Serialize for Connections<'_> {
 }
 
 fn connection(gateway: &Gateway, record: &Record) -> Value {
-    let flow = &record.description;
+    let flow = &record.metadata;
     let chain = match record.session() {
-        Some((node, _)) => gateway.outbounds.chain(&flow.exit, &node),
-        None => vec![flow.exit.clone()],
+        Some((node, _)) => gateway.outbounds.chain(&record.exit, &node),
+        None => vec![record.exit.clone()],
     };
     let (kind, inbound) = match flow.inbound_kind {
         InboundKind::Lan => ("TProxy", "lan"),
         InboundKind::Http => ("HTTP", "mixed-port"),
         InboundKind::Socks => ("Socks5", "mixed-port"),
     };
-    let (rule, now) = (flow.rule.as_ref(), SystemTime::now());
+    let (rule, now) = (record.rule.as_ref(), SystemTime::now());
     json!({
         "id": record.id.to_string(),
         "metadata": {

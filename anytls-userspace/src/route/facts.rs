@@ -1,53 +1,14 @@
-//! What the rules are asked about.
+//! What the rules know of a flow, which before it exists may be only a part of its metadata.
 
 use std::borrow::Cow;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use crate::config::Network;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Flow<'a> {
-    pub network: Network,
-    pub source: SocketAddr,
-    pub mac: Option<[u8; 6]>,
-    /// The LAN interface that it came in on.
-    pub interface: Option<&'a str>,
-    /// The destination's address, unless the client gave only a name.
-    pub address: Option<IpAddr>,
-    pub port: u16,
-    /// The destination's name, in any case.
-    pub name: Option<&'a str>,
-}
-
-impl<'a> Flow<'a> {
-    pub fn new(network: Network, source: SocketAddr, destination: SocketAddr) -> Self {
-        Self {
-            network,
-            source,
-            mac: None,
-            interface: None,
-            address: Some(destination.ip()),
-            port: destination.port(),
-            name: None,
-        }
-    }
-
-    pub fn to_name(network: Network, source: SocketAddr, name: &'a str, port: u16) -> Self {
-        Self {
-            network,
-            source,
-            mac: None,
-            interface: None,
-            address: None,
-            port,
-            name: Some(name),
-        }
-    }
-}
+use crate::flow::Metadata;
 
 /// The LAN device that asks for a name.
 #[derive(Clone, Copy, Debug)]
-pub struct Client<'a> {
+pub struct Asker<'a> {
     pub address: IpAddr,
     pub mac: Option<[u8; 6]>,
     pub interface: Option<&'a str>,
@@ -85,7 +46,7 @@ impl<T> From<Option<T>> for Fact<T> {
 
 impl<'a> Facts<'a> {
     /// `name` stands in for the flow's own, which may need [`normal_name`].
-    pub fn of(flow: &Flow<'a>, name: Fact<&'a str>) -> Self {
+    pub fn of(flow: &'a Metadata, name: Fact<&'a str>) -> Self {
         Self {
             name,
             destination: flow.address.map(|address| address.to_canonical()).into(),
@@ -95,15 +56,15 @@ impl<'a> Facts<'a> {
             source: Fact::Is(flow.source.ip().to_canonical()),
             source_port: Fact::Is(flow.source.port()),
             mac: flow.mac.into(),
-            interface: flow.interface.into(),
+            interface: flow.interface.as_deref().into(),
         }
     }
 
-    pub fn of_client(client: &Client<'a>) -> Self {
+    pub fn of_asker(asker: &Asker<'a>) -> Self {
         Self {
-            source: Fact::Is(client.address.to_canonical()),
-            mac: client.mac.into(),
-            interface: client.interface.into(),
+            source: Fact::Is(asker.address.to_canonical()),
+            mac: asker.mac.into(),
+            interface: asker.interface.into(),
             ..Self::default()
         }
     }
