@@ -1,15 +1,20 @@
-//! The `dns` section.
+//! The `dns` section, with the top-level `hosts` and `ipv6`.
 
-use std::cmp::Reverse;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+
+use super::dns_policy::{DnsEffect, DnsPolicy, PolicyReader};
+use super::error::{Error, Warnings};
+use super::hosts::Hosts;
+use super::name_server::{NO_HTTP3, NameServer, ServerReader};
 use super::reader::{Table, Value};
-use super::{Condition, Error, NamePattern, NameServer, RuleProvider, Target, Warnings, quote};
+use super::rule_providers::RuleProvider;
 
-const MAX_SERVERS: usize = 16;
-const MAX_POLICIES: usize = 4096;
-const REAL_ADDRESSES: &str = "clients get real addresses";
+const DEFAULT_FAKE_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 16);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Dns {
@@ -19,209 +24,262 @@ pub struct Dns {
     pub bootstrap: Vec<NameServer>,
     /// Takes the place of `bootstrap` for the names of nodes.
     pub for_nodes: Vec<NameServer>,
+    pub hosts: Arc<Hosts>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a key of the file")]
 pub struct DnsService {
+    /// Whether the section has `enhanced-mode`, and so was written for mihomo.
+    pub is_enhanced: bool,
+    pub fake_ip: Option<FakeIp>,
     pub listen: Option<SocketAddr>,
     /// Whether the LAN's queries to the host's own port 53 are ours too.
     pub intercept_router: bool,
     pub ipv6: bool,
-    /// Never empty.
-    pub for_proxied: Vec<NameServer>,
-    /// Never empty.
-    pub for_direct: Vec<NameServer>,
-    /// The first that matches applies.
+    /// Whether clients are answered from `hosts`. The daemon's own lookups always are.
+    pub use_hosts: bool,
+    pub use_system_hosts: bool,
+    /// `nameserver`. Never empty.
+    pub general: Vec<NameServer>,
+    pub fallback: Vec<NameServer>,
+    pub direct: Vec<NameServer>,
+    /// Whether `nameserver-policy` comes before `direct`.
+    pub direct_follows_policy: bool,
     pub policies: Arc<[DnsPolicy]>,
     pub cache_size: usize,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct DnsPolicy {
-    pub names: Condition,
-    pub servers: Vec<NameServer>,
-    pub line: Option<u32>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FakeIp {
+    pub range: Ipv4Net,
+    pub range6: Option<Ipv6Net>,
+    pub ttl: Duration,
 }
 
-pub(super) struct DnsReader<'a> {
-    pub proxies: &'a [Arc<str>],
-    pub providers: &'a [RuleProvider],
-    pub warnings: &'a mut Warnings,
+/// The keys, fetched before the names that they refer to are known.
+pub(super) struct Sections<'a> {
+    dns: Option<Value<'a>>,
+    hosts: Option<Value<'a>>,
+    ipv6: bool,
 }
 
-impl DnsReader<'_> {
-    pub fn section(&mut self, section: Value<'_>) -> Result<Dns, Error> {
-        let mut table = section.table()?;
-        let enable = table.read("enable", Value::boolean)?;
-        if enable == Some(false) {
-            return Ok(Dns::default());
-        }
-        let bootstrap = self.tunnel_free(&mut table, "default-nameserver")?;
-        let is_named = |it: &NameServer| matches!(it, NameServer::Remote(it) if it.ip().is_none());
-        if bootstrap.iter().any(is_named) {
-            let error = table
-                .require("default-nameserver")?
-                .error("takes addresses only");
-            return Err(error.fix("these are the servers that look up the others' names"));
-        }
-        let for_nodes = self.tunnel_free(&mut table, "proxy-server-nameserver")?;
-        let service = self.service(&mut table)?;
-        self.leftovers(&mut table)?;
-        let service = match (enable, service) {
-            (None, None) => None,
-            (None, Some(_)) => {
-                (self.warnings).push("`dns` lacks `enable: true`, so no query is answered");
-                None
-            }
-            (Some(_), service) => Some(service.ok_or_else(|| {
-                let error = section.error("`nameserver` is missing");
-                error.fix("list the DNS servers to ask, as in `nameserver: [203.0.113.53]`")
-            })?),
-        };
-        Ok(Dns {
-            service,
-            bootstrap,
-            for_nodes,
+impl Dns {
+    /// Whether DNS is on, in a section that has `enhanced-mode`.
+    pub fn is_enhanced(&self) -> bool {
+        self.service.as_ref().is_some_and(|it| it.is_enhanced)
+    }
+
+    #[allow(dead_code, reason = "the resolver is about to use it")]
+    pub fn fake_ip(&self) -> Option<&FakeIp> {
+        self.service.as_ref()?.fake_ip.as_ref()
+    }
+}
+
+impl DnsService {
+    /// The servers that are asked through a node.
+    pub fn for_proxied(&self) -> &[NameServer] {
+        self.or_general(&self.fallback)
+    }
+
+    pub fn for_direct(&self) -> &[NameServer] {
+        self.or_general(&self.direct)
+    }
+
+    fn or_general<'a>(&'a self, own: &'a [NameServer]) -> &'a [NameServer] {
+        if own.is_empty() { &self.general } else { own }
+    }
+}
+
+impl<'a> Sections<'a> {
+    pub fn take(top: &mut Table<'a>) -> Result<Self, Error> {
+        Ok(Self {
+            dns: top.get("dns"),
+            hosts: top.get("hosts"),
+            ipv6: switch(top, "ipv6", true)?,
         })
     }
 
-    /// `None` without any `nameserver`.
-    fn service(&mut self, table: &mut Table<'_>) -> Result<Option<DnsService>, Error> {
-        let general = self.servers(table.get("nameserver"))?;
-        let direct = self.servers(table.get("direct-nameserver"))?;
-        let fallback = self.servers(table.get("fallback"))?;
-        if !fallback.is_empty() {
-            let instead = "its servers get the names that the rules proxy";
-            self.warnings.lacking("dns.fallback", instead);
-        }
-        let or_general = |own: Vec<_>| if own.is_empty() { general.clone() } else { own };
-        let policies = table.read("nameserver-policy", |value| self.policies(value))?;
-        let cache_size = table.read("cache-max-size", |value| value.number(0..=1_000_000))?;
-        let service = DnsService {
-            listen: table.read("listen", listen)?.flatten(),
-            intercept_router: table
-                .read("intercept-router", Value::boolean)?
-                .unwrap_or(false),
-            ipv6: table.read("ipv6", Value::boolean)?.unwrap_or(true),
-            for_proxied: or_general(fallback),
-            for_direct: or_general(direct),
-            policies: policies.unwrap_or_default().into(),
-            cache_size: cache_size.filter(|size| *size > 0).unwrap_or(4096),
+    pub fn read(
+        self,
+        proxies: &[Arc<str>],
+        providers: &[RuleProvider],
+        warnings: &mut Warnings,
+    ) -> Result<Dns, Error> {
+        let reader = PolicyReader {
+            servers: ServerReader { proxies, warnings },
+            providers,
+            policies: Vec::new(),
         };
-        Ok((!general.is_empty()).then_some(service))
-    }
-
-    fn servers(&mut self, list: Option<Value<'_>>) -> Result<Vec<NameServer>, Error> {
-        let mut servers = Vec::new();
-        for entry in list.map(Value::list).transpose()?.into_iter().flatten() {
-            if servers.len() == MAX_SERVERS {
-                return Err(entry.error(format!("more than {MAX_SERVERS} servers")));
-            }
-            let server = NameServer::parse(entry.word()?, self.proxies, self.warnings);
-            servers.push(server.map_err(|error| entry.place(error))?);
+        let dns = self.dns.map(|value| section(value, self.ipv6, reader));
+        let dns = dns.transpose()?.unwrap_or_default();
+        if !self.ipv6 && !dns.is_enhanced() && dns.service.as_ref().is_none_or(|it| it.ipv6) {
+            let instead = "without `dns.enhanced-mode`, only `dns.ipv6` withholds IPv6 addresses";
+            warnings.lacking("ipv6", instead);
         }
-        Ok(servers)
-    }
-
-    fn tunnel_free(
-        &mut self,
-        table: &mut Table<'_>,
-        key: &'static str,
-    ) -> Result<Vec<NameServer>, Error> {
-        let servers = self.servers(table.get(key))?;
-        for server in &servers {
-            if let NameServer::Remote(remote) = server
-                && matches!(remote.via, Some(Target::Proxy(_)))
-            {
-                let why = "the tunnel depends on these DNS servers, so they are asked directly";
-                self.warnings.about(&remote.to_string(), why);
+        let mut hosts = Hosts::default();
+        if let Some(section) = self.hosts {
+            for key in hosts.read(section)? {
+                warnings.about(key, "these `hosts` are no host names, and match nothing");
+            }
+            if dns.service.is_none() {
+                let instead = "with `dns` off, only the gateway's own lookups use them";
+                warnings.lacking("hosts", instead);
             }
         }
-        Ok(servers)
-    }
-
-    fn policies(&mut self, section: Value<'_>) -> Result<Vec<DnsPolicy>, Error> {
-        let mut policies = Vec::new();
-        for (key, value) in section.table()?.entries() {
-            let servers = self.servers(Some(value))?;
-            if servers.is_empty() {
-                return Err(value.error("names no server"));
-            }
-            for names in self.conditions(key).map_err(|error| value.place(error))? {
-                policies.push(DnsPolicy {
-                    names,
-                    servers: servers.clone(),
-                    line: value.line(),
-                });
-            }
-            if policies.len() > MAX_POLICIES {
-                let error = value.error(format!("more than {MAX_POLICIES} entries"));
-                return Err(
-                    error.fix("put the names in a rule provider, and write `rule-set:NAME`")
-                );
-            }
-        }
-        // As in mihomo, the narrowest of neighbouring names wins; lists keep their places.
-        for run in policies.split_mut(|policy| !matches!(policy.names, Condition::Name(_))) {
-            run.sort_by_key(|policy| Reverse(narrowness(&policy.names)));
-        }
-        Ok(policies)
-    }
-
-    fn conditions(&self, key: &str) -> Result<Vec<Condition>, Error> {
-        let (kind, items) = key.split_once(':').unwrap_or(("", key));
-        let condition = |item: &str| match kind.to_ascii_lowercase().as_str() {
-            "" => NamePattern::parse(item).map(Condition::Name),
-            "geosite" => Condition::parse(&format!("GEOSITE,{item}")),
-            "rule-set" if self.providers.iter().any(|it| &*it.name == item) => {
-                Ok(Condition::RuleSet(item.into()))
-            }
-            "rule-set" => Err(Error::new(format!(
-                "no rule provider is named {}",
-                quote(item)
-            ))),
-            _ => Err(Error::new(
-                "expected a name, `geosite:CATEGORY` or `rule-set:NAME`",
-            )),
-        };
-        let items = items.split(',').map(str::trim);
-        let bare = items.map(|item| item.strip_prefix(&format!("{kind}:")).unwrap_or(item));
-        bare.map(condition).collect()
-    }
-
-    /// Keys that only mihomo has must not stop a file from loading.
-    fn leftovers(&mut self, table: &mut Table<'_>) -> Result<(), Error> {
-        if table.read("enhanced-mode", Value::word)? == Some("fake-ip") {
-            self.warnings
-                .lacking("dns.enhanced-mode: fake-ip", REAL_ADDRESSES);
-        }
-        // Queries always follow the rules, and policies always come first.
-        table.get("respect-rules");
-        table.get("direct-nameserver-follow-policy");
-        for key in table.unknown() {
-            let instead = match key.name() {
-                name if name.starts_with("fake-ip-") => REAL_ADDRESSES,
-                "fallback-filter" => "the rules choose the DNS server",
-                "use-hosts" | "use-system-hosts" => "hosts files are left to dnsmasq",
-                _ if key.suggestion.is_some() => return Err(key.error()),
-                _ => "ignored",
-            };
-            self.warnings
-                .lacking(&format!("dns.{}", key.name()), instead);
-        }
-        Ok(())
+        Ok(Dns {
+            hosts: hosts.into(),
+            ..dns
+        })
     }
 }
 
-fn narrowness(names: &Condition) -> (usize, u8) {
-    let (name, more_labels, rank) = match names {
-        Condition::Name(NamePattern::Exact(name)) => (name, 0, 3),
-        Condition::Name(NamePattern::Child(name)) => (name, 1, 0),
-        Condition::Name(NamePattern::Below(name)) => (name, 0, 2),
-        Condition::Name(NamePattern::Suffix(name) | NamePattern::Regex(name)) => (name, 0, 1),
-        _ => return (0, 0),
+fn section(value: Value<'_>, ipv6: bool, mut reader: PolicyReader<'_>) -> Result<Dns, Error> {
+    let mut table = value.table()?;
+    let enable = table.read("enable", Value::boolean)?;
+    if enable == Some(false) {
+        return Ok(Dns::default());
+    }
+    let listed = table.get("default-nameserver");
+    let bootstrap = reader.servers.direct_list(listed)?;
+    let is_named = |it: &NameServer| matches!(it, NameServer::Remote(it) if it.ip().is_none());
+    if let Some(listed) = listed.filter(|_| bootstrap.iter().any(is_named)) {
+        let error = listed.error("takes addresses only");
+        return Err(error.fix("these are the servers that look up the others' names"));
+    }
+    let for_nodes = (reader.servers).direct_list(table.get("proxy-server-nameserver"))?;
+    let mut service = service(&mut table, ipv6, &mut reader)?;
+    let warnings = reader.servers.warnings;
+    tuning(&mut table, warnings)?;
+    match (enable.is_some(), service.general.is_empty()) {
+        (false, false) => warnings.push("`dns` lacks `enable: true`, so no query is answered"),
+        (true, true) => {
+            warnings.push("`dns` lists no `nameserver`, so the WAN's own servers are asked");
+            service.general.push(NameServer::System);
+        }
+        _ => {}
+    }
+    Ok(Dns {
+        service: enable.map(|_| service),
+        bootstrap,
+        for_nodes,
+        hosts: Arc::default(),
+    })
+}
+
+fn service(
+    table: &mut Table<'_>,
+    top_ipv6: bool,
+    reader: &mut PolicyReader<'_>,
+) -> Result<DnsService, Error> {
+    let modes = [("fake-ip", true), ("redir-host", false), ("normal", false)];
+    let is_fake = table.read("enhanced-mode", |value| value.choice(&modes))?;
+    let is_enhanced = is_fake.is_some();
+    let respects_rules = switch(table, "respect-rules", false)?;
+    let general = (reader.servers).list(table.get("nameserver"), respects_rules)?;
+    let fallback = (reader.servers).list(table.get("fallback"), respects_rules)?;
+    let direct = (reader.servers).list(table.get("direct-nameserver"), false)?;
+    if let Some(policy) = table.get("nameserver-policy") {
+        reader.server_policy(policy, DnsEffect::Servers, respects_rules)?;
+    }
+    if let Some(policy) = table.get("proxy-server-nameserver-policy") {
+        reader.server_policy(policy, DnsEffect::NodeServers, false)?;
+    }
+    let filter = table.get("fallback-filter");
+    if is_enhanced && !fallback.is_empty() {
+        reader.fallback_filter(filter)?;
+    } else if filter.is_some() && !fallback.is_empty() {
+        let instead = "without `enhanced-mode`, `fallback` gets the names that the rules proxy";
+        (reader.servers.warnings).lacking("dns.fallback-filter", instead);
+    }
+    let fake_ip = fake_ip(table, is_fake, reader)?;
+    let cache_size = table.read("cache-max-size", |value| value.number(0..=1_000_000))?;
+    let follows_policy = switch(table, "direct-nameserver-follow-policy", false)?;
+    Ok(DnsService {
+        is_enhanced,
+        fake_ip,
+        listen: table.read("listen", listen)?.flatten(),
+        intercept_router: switch(table, "intercept-router", is_enhanced)?,
+        ipv6: switch(table, "ipv6", !is_enhanced)? && (top_ipv6 || !is_enhanced),
+        use_hosts: switch(table, "use-hosts", true)?,
+        use_system_hosts: switch(table, "use-system-hosts", is_enhanced)?,
+        general,
+        fallback,
+        direct,
+        direct_follows_policy: follows_policy || !is_enhanced,
+        policies: std::mem::take(&mut reader.policies).into(),
+        cache_size: cache_size.filter(|size| *size > 0).unwrap_or(4096),
+    })
+}
+
+/// `is_fake` is `None` without `enhanced-mode`.
+fn fake_ip(
+    table: &mut Table<'_>,
+    is_fake: Option<bool>,
+    reader: &mut PolicyReader<'_>,
+) -> Result<Option<FakeIp>, Error> {
+    let keys = [
+        "fake-ip-range",
+        "fake-ip-range6",
+        "fake-ip-filter",
+        "fake-ip-filter-mode",
+        "fake-ip-ttl",
+    ];
+    let values @ [range, range6, filter, mode, ttl] = keys.map(|key| table.get(key));
+    if is_fake != Some(true) {
+        for (key, _) in keys.iter().zip(values).filter(|it| it.1.is_some()) {
+            let instead = "without `enhanced-mode: fake-ip`, clients get real addresses";
+            (reader.servers.warnings).lacking(&format!("dns.{key}"), instead);
+        }
+        return Ok(None);
+    }
+    reader.fake_ip_filter(filter, mode)?;
+    let range: Option<Ipv4Net> = fake_range(range, "198.18.0.0/16")?;
+    let range6: Option<Ipv6Net> = fake_range(range6, "2001:2::/64")?;
+    let ttl = ttl.map(|value| value.seconds(0..=86_400)).transpose()?;
+    Ok(Some(FakeIp {
+        range: range.map_or(DEFAULT_FAKE_RANGE, |it| it.trunc()),
+        range6: range6.map(|it| it.trunc()),
+        ttl: ttl.unwrap_or_default().max(Duration::from_secs(1)),
+    }))
+}
+
+fn fake_range<T>(value: Option<Value<'_>>, example: &str) -> Result<Option<T>, Error>
+where
+    T: FromStr + Copy + Into<IpNet>,
+{
+    let Some(value) = value.filter(|it| it.text() != Ok("")) else {
+        return Ok(None);
     };
-    (name.split('.').count() + more_labels, rank)
+    let is_usable = |range: IpNet| (4..=range.max_prefix_len() - 3).contains(&range.prefix_len());
+    let range = value.word()?.parse::<T>().ok();
+    match range.filter(|range| is_usable((*range).into())) {
+        None => Err(value.error(format!("expected an unused range such as {example}"))),
+        range => Ok(range),
+    }
+}
+
+/// Keys that tune mihomo's own resolver must not stop a file from loading.
+fn tuning(table: &mut Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
+    if switch(table, "prefer-h3", false)? {
+        warnings.lacking("dns.prefer-h3", NO_HTTP3);
+    }
+    for key in ["cache-algorithm", "ipv6-timeout", "fallback-lazy-query"] {
+        if table.get(key).is_some() {
+            warnings.lacking(&format!("dns.{key}"), "these need no tuning");
+        }
+    }
+    for key in table.unknown() {
+        if key.suggestion.is_some() {
+            return Err(key.error());
+        }
+        warnings.lacking(&format!("dns.{}", key.name()), "ignored");
+    }
+    Ok(())
+}
+
+fn switch(table: &mut Table<'_>, key: &'static str, default: bool) -> Result<bool, Error> {
+    Ok(table.read(key, Value::boolean)?.unwrap_or(default))
 }
 
 fn listen(value: Value<'_>) -> Result<Option<SocketAddr>, Error> {
@@ -243,7 +301,7 @@ mod tests {
     use std::path::Path;
 
     use super::*;
-    use crate::config::{Loaded, parse};
+    use crate::config::{Condition, Loaded, NamePattern, Target, parse};
 
     fn load(dns: &str) -> Result<Loaded, Error> {
         let head = "lan: {interfaces: [br-lan]}\nproxies: ['anytls://p@node.example:443#tokyo']";
@@ -270,10 +328,10 @@ mod tests {
                 "https://dns.example:443",
             ),
         ] {
-            let servers = service(&format!("nameserver: '{text}'")).for_direct;
+            let servers = service(&format!("nameserver: '{text}'")).general;
             assert_eq!(format!("{servers:?}"), format!("[Remote({shown})]"));
         }
-        let servers = service("nameserver: [system, 'dhcp://eth1', 'rcode://refused']").for_direct;
+        let servers = service("nameserver: [system, 'dhcp://eth1', 'rcode://refused']").general;
         assert_eq!(
             servers,
             [NameServer::System, NameServer::System, NameServer::Fixed(5)]
@@ -283,7 +341,15 @@ mod tests {
     #[test]
     fn mistakes_are_named_with_their_place() {
         for (keys, expected) in [
-            ("ipv6: true", "`nameserver` is missing"),
+            ("enhanced-mode: fakeip", "did you mean `fake-ip`?"),
+            (
+                "enhanced-mode: fake-ip, fake-ip-range: 'fc00::/64'",
+                "an unused range",
+            ),
+            (
+                "enhanced-mode: fake-ip, fake-ip-filter-mode: rule, fake-ip-filter: [a.test]",
+                "ends in `fake-ip` or `real-ip`",
+            ),
             ("nameservers: [203.0.113.53]", "did you mean `nameserver`?"),
             ("nameserver: ['203.0.113.53:0']", "dns.nameserver[1]"),
             ("nameserver: ['203.0.113']", "expected a DNS server"),
@@ -308,21 +374,55 @@ mod tests {
     }
 
     #[test]
-    fn a_mihomo_section_loads_and_says_what_differs() {
+    fn only_enhanced_mode_brings_mihomos_defaults() {
+        let switches = |it: DnsService| [it.intercept_router, it.ipv6, it.use_system_hosts];
+        assert_eq!(switches(service("")), [false, true, false]);
+        assert_eq!(
+            switches(service("enhanced-mode: redir-host")),
+            [true, false, true]
+        );
+        assert_eq!(service("").general, [NameServer::System]);
+
+        let gives_ipv6 = |keys: &str| {
+            let loaded = load(&format!("{{enable: true, {keys}}}\nipv6: false")).unwrap();
+            loaded.config.dns.service.unwrap().ipv6
+        };
+        assert!(gives_ipv6(""));
+        assert!(!gives_ipv6("enhanced-mode: redir-host, ipv6: true"));
+    }
+
+    #[test]
+    fn a_fake_ip_section_loads_without_a_warning() {
         let Loaded { config, warnings } = load(
-            "{enable: true, listen: ':1053', enhanced-mode: fake-ip, fake-ip-range: 198.18.0.1/16, \
-             nameserver: [203.0.113.1], fallback: [203.0.113.2], fallback-filter: {geoip: true}}",
+            "{enable: true, listen: ':1053', enhanced-mode: fake-ip, fake-ip-range: 28.0.0.1/8, \
+             fake-ip-range6: '2001:2::1/64', fake-ip-ttl: 5, fake-ip-filter: ['*', +.stun.*.*], \
+             respect-rules: true, use-hosts: true, nameserver: ['127.0.0.1#lo'], \
+             fallback: [203.0.113.2], fallback-filter: {geoip: false, ipcidr: [240.0.0.0/4]}}",
         )
         .unwrap();
-        let service = config.dns.service.unwrap();
-        let servers = format!("{:?}", [service.for_direct, service.for_proxied].concat());
-        assert_eq!(
-            servers,
-            "[Remote(udp://203.0.113.1:53), Remote(udp://203.0.113.2:53)]"
-        );
-        for expected in ["real addresses", "that the rules proxy", "fallback-filter"] {
-            assert!(warnings.concat().contains(expected), "{warnings:?}");
-        }
+        assert!(warnings.is_empty(), "{warnings:?}");
+        let expected = FakeIp {
+            range: "28.0.0.0/8".parse().unwrap(),
+            range6: "2001:2::/64".parse().ok(),
+            ttl: Duration::from_secs(5),
+        };
+        assert_eq!(config.dns.fake_ip(), Some(&expected));
+    }
+
+    #[test]
+    fn a_servers_options_are_read() {
+        let remote = |text: &str| match &service(&format!("nameserver: '{text}'")).general[..] {
+            [NameServer::Remote(remote)] => remote.clone(),
+            other => panic!("{other:?}"),
+        };
+        let bound = remote("203.0.113.53#tailscale0&ecs=192.0.2.9/24&ecs-override=true");
+        assert_eq!(bound.interface.as_deref(), Some("tailscale0"));
+        assert_eq!(bound.via, Some(Target::Direct));
+        assert_eq!(bound.client_subnet, "192.0.2.0/24".parse().ok());
+        let ruled = remote("https://me:p%40ss@dns.example/q#RULES&h3&disable-ipv6=true");
+        assert!(ruled.follows_rules && ruled.via.is_none());
+        assert_eq!(ruled.credentials.as_deref(), Some("me:p@ss"));
+        assert_eq!(ruled.disabled_types, [28]);
     }
 
     #[test]

@@ -3,12 +3,14 @@
 mod condition;
 mod controller;
 mod dns;
+mod dns_policy;
 mod error;
 mod exits;
 mod filter;
 mod foreign;
 mod groups;
 mod health_check;
+mod hosts;
 mod lan;
 mod link;
 mod mixed;
@@ -33,7 +35,8 @@ use tracing::level_filters::LevelFilter;
 
 pub use condition::{Condition, End, Network, parse_mac};
 pub use controller::Controller;
-pub use dns::{Dns, DnsPolicy, DnsService};
+pub use dns::{Dns, DnsService};
+pub use dns_policy::{DnsEffect, DnsPolicy};
 pub use error::{Error, Warnings, closest, quote};
 pub use filter::Filter;
 pub use groups::{Balance, Group, Strategy};
@@ -113,7 +116,7 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
     let defaults = NodeDefaults::default().overridden(&mut top)?;
     let controller = controller::read(&mut top, base_dir, &mut warnings)?;
-    let dns = top.get("dns");
+    let dns = dns::Sections::take(&mut top)?;
     let mixed = Mixed::read(&mut top, &mut warnings)?;
     let exits = exits::Sections::take(&mut top);
     let rules = rules::Sections::take(&mut top)?;
@@ -123,12 +126,7 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
     let mut exits = exits.read(&defaults, base_dir, &mut warnings)?;
     let rules = rules.read(&exits.names, lan.as_ref(), base_dir, &mut warnings)?;
     exits.note_targets(rules.list.iter().map(|rule| &rule.target));
-    let mut reader = dns::DnsReader {
-        proxies: &exits.names,
-        providers: &rules.providers,
-        warnings: &mut warnings,
-    };
-    let dns = dns.map(|section| reader.section(section)).transpose()?;
+    let dns = dns.read(&exits.names, &rules.providers, &mut warnings)?;
     if lan.is_none() && mixed.listen.is_empty() {
         return Err(Error::new("`lan` is missing, so there is nothing to serve").fix(lan::EXAMPLE));
     }
@@ -144,7 +142,7 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
         groups: exits.groups,
         mixed,
         rules,
-        dns: dns.unwrap_or_default(),
+        dns,
         controller,
     };
     let warnings = warnings.into_lines();

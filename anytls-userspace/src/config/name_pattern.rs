@@ -1,6 +1,6 @@
 //! The ways in which rules and lists describe host names.
 
-use super::Error;
+use super::error::Error;
 
 /// All text is in lower case, except a regular expression's.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ impl NamePattern {
             .into_iter()
             .find_map(|prefix| Some((prefix, text.strip_prefix(prefix)?)))
             .unwrap_or(("", text));
-        let name = name(rest, b"*")?;
+        let name = host_name(rest, b"*")?;
         let (plain, start): (fn(_) -> _, _) = match prefix {
             "+." => (Self::Suffix, r"(^|\.)"),
             "." => (Self::Below, r"\."),
@@ -39,32 +39,37 @@ impl NamePattern {
     }
 
     pub(super) fn exact(text: &str) -> Result<Self, Error> {
-        name(text, b"").map(Self::Exact)
+        host_name(text, b"").map(Self::Exact)
     }
 
     pub(super) fn suffix(text: &str) -> Result<Self, Error> {
         let mut prefixes = ["+.", "*.", "."].into_iter();
         let bare = prefixes.find_map(|prefix| text.strip_prefix(prefix));
-        name(bare.unwrap_or(text), b"").map(Self::Suffix)
+        host_name(bare.unwrap_or(text), b"").map(Self::Suffix)
     }
 
     pub(super) fn keyword(text: &str) -> Result<Self, Error> {
-        if !text.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(Error::new("expected a part of a host name").fix(FIX));
+        if text.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Ok(Self::Keyword(text.to_ascii_lowercase().into()));
         }
-        Ok(Self::Keyword(text.to_ascii_lowercase().into()))
+        // In another alphabet, only whole labels can be recognised.
+        let labels = host_name(text, b"").map(Self::Keyword);
+        labels.map_err(|_| Error::new("expected a part of a host name").fix(FIX))
     }
 
     /// `*` stands for any text and `?` for one character.
     pub(super) fn wildcard(text: &str) -> Result<Self, Error> {
-        let escaped = name(text, b"*?")?.replace('.', r"\.");
+        let escaped = host_name(text, b"*?")?.replace('.', r"\.");
         let body = escaped.replace('?', ".").replace('*', ".*");
         Ok(Self::Regex(format!("^{body}$").into()))
     }
 }
 
-fn name(text: &str, wildcards: &[u8]) -> Result<Box<str>, Error> {
+/// A name as DNS carries it: in lower case, with other alphabets as `xn--` labels.
+pub(super) fn host_name(text: &str, wildcards: &[u8]) -> Result<Box<str>, Error> {
     let name = text.strip_suffix('.').unwrap_or(text);
+    let encoded = (!name.is_ascii()).then(|| to_ascii(name)).flatten();
+    let name = encoded.as_deref().unwrap_or(name);
     let is_allowed = |byte: u8| {
         byte.is_ascii_alphanumeric() || b"-_".contains(&byte) || wildcards.contains(&byte)
     };
@@ -75,4 +80,33 @@ fn name(text: &str, wildcards: &[u8]) -> Result<Box<str>, Error> {
     Ok(name.to_ascii_lowercase().into())
 }
 
-const FIX: &str = "leave out any scheme, port or path, and write other alphabets as `xn--` names";
+fn to_ascii(name: &str) -> Option<String> {
+    let label = |label: &str| {
+        if label.is_ascii() {
+            return Some(label.to_owned());
+        }
+        let is_word = label.chars().all(|c| c.is_alphanumeric() || c == '-');
+        let label = (is_word && label.chars().count() < 64).then(|| label.to_lowercase())?;
+        Some(format!("xn--{}", punycode::encode(&label).ok()?))
+    };
+    let labels: Option<Vec<_>> = name.split('.').map(label).collect();
+    Some(labels?.join("."))
+}
+
+const FIX: &str = "leave out any scheme, port or path";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_alphabets_become_what_dns_carries() {
+        let suffix = |name: &str| Ok(NamePattern::Suffix(name.into()));
+        assert_eq!(NamePattern::suffix("中国"), suffix("xn--fiqs8s"));
+        assert_eq!(
+            NamePattern::parse("+.BÜcher.test"),
+            suffix("xn--bcher-kva.test")
+        );
+        assert!(NamePattern::exact("a，b.test").is_err());
+    }
+}

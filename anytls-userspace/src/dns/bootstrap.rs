@@ -62,7 +62,10 @@ impl Bootstrap {
         if !config.bootstrap.is_empty() {
             return config.bootstrap.clone();
         }
-        let direct = config.service.iter().flat_map(|it| &it.for_direct);
+        let direct = config
+            .service
+            .iter()
+            .flat_map(config::DnsService::for_direct);
         let addressed =
             direct.filter(|it| matches!(it, NameServer::Remote(it) if it.ip().is_some()));
         addressed.cloned().chain([NameServer::System]).collect()

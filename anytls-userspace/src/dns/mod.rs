@@ -32,7 +32,7 @@ use self::cache::{Cache, Dated, Key, Scope};
 use self::message::{Answer, Question};
 use self::service::Service;
 use self::upstream::Failure;
-use crate::config::{Config, NameServer, Target};
+use crate::config::{Config, DnsPolicy, NameServer, Target};
 use crate::net::socket::SocketOptions;
 use crate::net::{BoxFuture, Resolver, SystemResolver};
 use crate::outbound::{DirectResolver, Outbounds};
@@ -115,9 +115,9 @@ impl Dns {
             |it: &NameServer| matches!(it, NameServer::Remote(it) if it.ip() == Some(client));
         self.service().is_some_and(|service| {
             let config = &service.config;
-            let by_policy = config.policies.iter().flat_map(|policy| &policy.servers);
+            let by_policy = config.policies.iter().flat_map(DnsPolicy::servers);
             let mut servers =
-                (config.for_direct.iter().chain(&config.for_proxied)).chain(by_policy);
+                (config.for_direct().iter().chain(config.for_proxied())).chain(by_policy);
             !servers.any(is_client)
         })
     }

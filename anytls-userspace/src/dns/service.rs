@@ -94,8 +94,8 @@ impl Service {
                 plan.extend(self.at_home(dns, key.scope));
             }
             match key.exit {
-                Target::Direct => &self.config.for_direct,
-                _ => &self.config.for_proxied,
+                Target::Direct => self.config.for_direct(),
+                _ => self.config.for_proxied(),
             }
         });
         plan.push((servers.to_vec(), key.exit.clone()));
@@ -109,8 +109,8 @@ impl Service {
     /// Those who may know a local name.
     fn at_home(&self, dns: &Dns, scope: Scope) -> Option<Step> {
         let view = dns.bootstrap.upstreams.surroundings.view();
-        let mut servers = self.config.for_direct.clone();
-        servers.extend_from_slice(&self.config.for_proxied);
+        let mut servers = self.config.for_direct().to_vec();
+        servers.extend_from_slice(self.config.for_proxied());
         servers.retain(|it| matches!(it, NameServer::Remote(it) if upstream::is_inside(it, &view)));
         servers.dedup();
         if servers.is_empty() && scope == Scope::Router {

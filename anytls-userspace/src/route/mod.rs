@@ -1,6 +1,7 @@
 //! Rule matching, in the daemon and for the kernel. See `docs/routing.md`.
 
 mod data;
+mod dns;
 mod download;
 mod explain;
 mod facts;

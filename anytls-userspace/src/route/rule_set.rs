@@ -5,13 +5,12 @@ use std::net::IpAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::facts::{Asker, Fact, Facts, normal_name};
+use super::facts::{Fact, Facts, normal_name};
 use super::kernel::compile;
 use super::loader::{Candidate, List, Loader, Union};
 use super::matcher::{Matcher, Truth};
 use crate::config::{
-    Condition, Config, DnsPolicy, Error, Mode, NamePattern, NameServer, Rule, RuleProvider, Rules,
-    Target,
+    Condition, Config, DnsPolicy, Error, Mode, NamePattern, Rule, RuleProvider, Rules, Target,
 };
 use crate::flow::Metadata;
 
@@ -34,7 +33,7 @@ pub struct RuleSet {
     /// `None` unless the daemon answers DNS queries.
     pub(super) dns_policies: Option<Arc<[DnsPolicy]>>,
     /// One for each policy.
-    dns_matchers: Arc<[Matcher]>,
+    pub(super) dns_matchers: Arc<[Matcher]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +100,7 @@ impl RuleSet {
             .unwrap_or_default()
             .iter()
             .map(|policy| {
-                let place = |error: Error| error.at(policy.line, "dns.nameserver-policy".into());
+                let place = |error: Error| error.at(policy.line, policy.effect.key().into());
                 loader.matcher(&policy.names).map_err(place)
             });
         Ok(Self {
@@ -177,50 +176,6 @@ impl RuleSet {
                 is_unresolved: true,
                 ..Facts::of(flow, name.as_deref().into())
             })
-    }
-
-    /// Where flows to `name` will go, as far as can be told before it is resolved.
-    ///
-    /// Rules that hang on an address or a port are passed over, with two exceptions. A name that
-    /// such a rule singles out for a proxy is proxied, so that it does not leak. And a name is not
-    /// rejected while a rule singles it out to pass, or when the rejection only catches what is left.
-    pub fn decide_name(&self, name: &str, client: Option<&Asker<'_>>) -> Decision<'_> {
-        let name = normal_name(name);
-        let nameless = Facts {
-            name: Fact::Absent,
-            ..client.map(Facts::of_asker).unwrap_or_default()
-        };
-        let facts = Facts {
-            name: Fact::Is(&name),
-            ..nameless
-        };
-        let (mut by_name, mut by_chance) = (None, None);
-        let chosen = self.candidates(&facts).find_map(|(step, truth)| {
-            let singles_out = || step.matcher.test(&nameless) == Truth::No;
-            let target = self.shortcut(&step.target);
-            match (truth, target.rejects()) {
-                (Truth::Yes, false) => return Some(step),
-                (Truth::Yes, true) if singles_out() => return by_name.or(Some(step)),
-                (Truth::Yes, true) => return by_name.or(by_chance).or(Some(step)),
-                (_, true) => {}
-                _ if !singles_out() => by_chance = by_chance.or(Some(step)),
-                _ if *target == Target::Direct => by_name = by_name.or(Some(step)),
-                _ => return Some(step),
-            }
-            None
-        });
-        self.decision(chosen, &facts)
-    }
-
-    /// The servers that `dns.nameserver-policy` gives a name in lower case.
-    pub fn dns_servers(&self, name: &str) -> Option<&[NameServer]> {
-        let facts = Facts {
-            name: Fact::Is(name),
-            ..Facts::default()
-        };
-        let mut policies = self.dns_policies.as_ref()?.iter().zip(&*self.dns_matchers);
-        let (policy, _) = policies.find(|(_, matcher)| matcher.test(&facts) == Truth::Yes)?;
-        Some(&policy.servers)
     }
 
     /// Whether queries to outside resolvers go to the daemon, whatever the rules say.
@@ -322,7 +277,11 @@ impl RuleSet {
         targets.any(|target| Some(target) != first)
     }
 
-    fn decision<'a>(&'a self, step: Option<&'a Step>, facts: &Facts<'_>) -> Decision<'a> {
+    pub(super) fn decision<'a>(
+        &'a self,
+        step: Option<&'a Step>,
+        facts: &Facts<'_>,
+    ) -> Decision<'a> {
         let Some(step) = step else {
             let target = self.forced().unwrap_or(&Target::Direct);
             return Decision { rule: None, target };

@@ -104,6 +104,7 @@ impl Connections {
             Protocol::Tls => {
                 Connection::Framed(Either::Right(self.secure(stream, &[]).await?.into()))
             }
+            Protocol::Http => Connection::Http(http::Connection::open(stream).await?),
             Protocol::Https => {
                 let secured = self.secure(stream, &["http/1.1"]).await?;
                 Connection::Http(http::Connection::open(secured).await?)
