@@ -13,7 +13,7 @@ use super::{DEFAULT_CONFIG, print_json};
 use crate::config::{self, Mode, Network};
 use crate::control::{self, Request};
 use crate::daemon::Setup;
-use crate::datapath;
+use crate::net::class;
 use crate::route::{Decider, ExplainRequest, Explanation, Router};
 use crate::text::Printable;
 
@@ -92,7 +92,7 @@ fn by_config(
     let first = config.lan.and_then(|lan| lan.interfaces.into_iter().next());
     question.interface = question.interface.or(first);
     let router = Router::new(rule_set);
-    let is_local = |to: SocketAddr| datapath::is_never_public(to.ip());
+    let is_local = |to: SocketAddr| class::is_never_public(to.ip());
     if router.explain(&question, is_local).needs_address {
         let addresses = question.name.clone().and_then(resolve);
         question.choose_address(addresses.unwrap_or_default());

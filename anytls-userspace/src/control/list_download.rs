@@ -7,9 +7,9 @@ use tokio::task::spawn_blocking;
 
 use super::Gateway;
 use crate::config::{Behavior, Download, ListSource, Network, Target};
-use crate::datapath::is_never_public;
 use crate::flow::{InboundKind, Metadata};
 use crate::net::Address;
+use crate::net::class::is_never_public;
 use crate::net::http::Url;
 use crate::outbound::Outbounds;
 use crate::outbound::download::{self, Get};

@@ -14,21 +14,8 @@ use tracing::warn;
 use super::network::{Framing, Link, Network, Route};
 use super::programs::Object;
 use super::published::Mirror;
+use crate::net::class::never_public;
 
-const NEVER_PUBLIC: [&str; 12] = [
-    "0.0.0.0/8",
-    "10.0.0.0/8",
-    "100.64.0.0/10",
-    "127.0.0.0/8",
-    "169.254.0.0/16",
-    "172.16.0.0/12",
-    "192.168.0.0/16",
-    "224.0.0.0/3",
-    "::/127",
-    "fc00::/7",
-    "fe80::/9",
-    "ff00::/8",
-];
 /// Anything wider is a default route in disguise, such as a VPN's two halves.
 const SHORTEST_PREFIX: u8 = 8;
 
@@ -114,15 +101,6 @@ fn prefixes(network: &Network, lan: &[&Link]) -> impl Iterator<Item = IpNet> {
         .chain(routed)
         .filter(|prefix| prefix.prefix_len() >= SHORTEST_PREFIX);
     never_public().chain(learned)
-}
-
-fn never_public() -> impl Iterator<Item = IpNet> {
-    NEVER_PUBLIC.iter().filter_map(|prefix| prefix.parse().ok())
-}
-
-/// Whether the address is always direct, on any host.
-pub fn is_never_public(address: IpAddr) -> bool {
-    never_public().any(|prefix| prefix.contains(&address))
 }
 
 /// The nodes' addresses and ports: a device with a client of its own is not tunnelled twice.

@@ -37,12 +37,10 @@ use tracing::warn;
 
 pub use anytls_common::datapath::Counters;
 pub use devices::{Device, DeviceLink};
-pub use local::is_never_public;
 pub use probe::probe;
 pub use problem::Problem;
 pub use readiness::readable;
 pub use rules::{NamedAddresses, NodeArray, RuleMaps, RuleSwitch};
-pub use sockets::has_ipv6;
 pub use supervisor::{Interface, cleanup};
 pub use udp::{Replier, UdpIngress};
 

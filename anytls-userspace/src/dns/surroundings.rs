@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::config::Remote;
+use crate::net::class::is_private;
 
 const FRESH_FOR: Duration = Duration::from_secs(2);
 /// The WAN's own servers come before a local forwarder, which may forward to us.
@@ -100,17 +101,6 @@ impl View {
         };
         address.is_loopback() || self.subnets.iter().any(holds)
     }
-}
-
-pub fn is_private(address: IpAddr) -> bool {
-    address.is_loopback()
-        || address.is_unspecified()
-        || match address {
-            IpAddr::V4(ip) => {
-                ip.is_private() || ip.is_link_local() || matches!(ip.octets(), [100, 64..128, ..])
-            }
-            IpAddr::V6(ip) => ip.is_unique_local() || ip.is_unicast_link_local(),
-        }
 }
 
 fn ip(address: &SockaddrStorage) -> Option<IpAddr> {

@@ -1,7 +1,10 @@
 //! Addresses, sockets, TLS and HTTP: what any part needs to reach the network.
 
 mod address;
+pub mod class;
+pub mod dial;
 pub mod http;
+pub mod listen;
 mod race;
 mod resolver;
 pub mod socket;
@@ -10,7 +13,8 @@ pub mod tls;
 use std::pin::Pin;
 
 pub use address::{Address, HostName};
+pub use dial::IpVersion;
 pub use race::race;
-pub use resolver::{IpVersion, Resolver, SystemResolver};
+pub use resolver::{Resolver, SystemResolver};
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;

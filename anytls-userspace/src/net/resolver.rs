@@ -17,17 +17,6 @@ pub trait Resolver: Send + Sync + 'static {
     ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
 }
 
-/// Which of a server's addresses to dial.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum IpVersion {
-    #[default]
-    Dual,
-    V4,
-    V6,
-    PreferV4,
-    PreferV6,
-}
-
 /// A lookup holds its thread even when nobody waits for it, and reloads need threads too.
 static SYSTEM_LOOKUPS: Semaphore = Semaphore::const_new(8);
 

@@ -31,7 +31,7 @@ use tokio::sync::Semaphore;
 use tokio::sync::watch::{Receiver, Sender};
 
 use built_in::BuiltIn;
-pub use built_in::{DirectResolver, race as connect_to_any};
+pub use built_in::DirectResolver;
 use exit::Context;
 pub use overview::{
     Check, GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, Quota, Skipped,

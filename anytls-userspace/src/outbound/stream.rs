@@ -5,7 +5,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
 use tokio::net::TcpStream;
@@ -13,14 +12,13 @@ use tokio::time::timeout;
 use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::built_in::race;
 use super::{Affinity, Outbounds};
 use crate::config::Target;
 use crate::flow::{Endpoint, Error, Flow};
+use crate::net::dial::{CONNECT_LIMIT, connect_to_any};
 use crate::net::{Address, socket};
 
 const PIPE_BYTES: usize = 32 * 1024;
-const CONNECT_LIMIT: Duration = Duration::from_secs(15);
 
 pub type Stream = Either<TcpStream, Tunnel>;
 
@@ -57,7 +55,7 @@ impl Outbounds {
             Address::Ip(address) => socket::connect(*address, &options).await,
             Address::Name(name, port) => {
                 let found = self.resolver.resolve(name.as_str(), &options).await?;
-                race(found, *port, &options).await
+                connect_to_any(&found, *port, &options).await
             }
         }
     }

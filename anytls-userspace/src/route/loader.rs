@@ -14,13 +14,6 @@ use crate::config::{
 /// The entries of one list, or the rules of one `OR`, that must be tried one by one.
 const MAX_UNINDEXED: usize = 16_384;
 
-/// What `GEOIP,lan` stands for.
-#[rustfmt::skip]
-const LAN: [&str; 12] = [
-    "0.0.0.0/32", "10.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16",
-    "224.0.0.0/4", "::/128", "::1/128", "fc00::/7", "fe80::/10", "ff00::/8",
-];
-
 /// A rule provider that is in use.
 #[derive(Clone, Debug)]
 pub struct List {
@@ -141,8 +134,8 @@ impl<'a> Loader<'a> {
 
     fn country(&mut self, end: End, code: &str) -> Result<Matcher, Error> {
         if code == "lan" {
-            let prefixes = LAN.iter().map(|text| Condition::parse_prefix(end, text));
-            return self.union(&prefixes.collect::<Result<Vec<_>, _>>()?);
+            let prefixes = crate::net::class::lan().map(|prefix| Condition::Prefix(end, prefix));
+            return self.union(&prefixes.collect::<Vec<_>>());
         }
         if !self.countries.contains_key(code) {
             let (set, is_reversed) = opened(&mut self.geoip, &self.rules.geoip)?.addresses(code)?;

@@ -2,32 +2,28 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::pin::pin;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::timeout;
 
 use super::tls::TlsTransport;
 use super::{Connector, Path, SocketId, Transport};
 use crate::config::Node;
 use crate::flow::Error;
+use crate::net::dial::{self, DialError, in_order};
 use crate::net::tls::client_config;
-use crate::net::{BoxFuture, IpVersion, Resolver, socket};
+use crate::net::{BoxFuture, Resolver, socket};
 use crate::stats::Gauge;
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-/// The head start of each address over the next, as in Happy Eyeballs.
-const STAGGER: Duration = Duration::from_millis(250);
-const MAX_ADDRESSES: usize = 8;
 
 pub struct TlsConnector {
     node: Arc<Node>,
@@ -76,40 +72,14 @@ impl TlsConnector {
         &self,
         addresses: &[SocketAddr],
     ) -> Result<TcpStream, Error> {
-        let mut waiting = addresses.iter();
-        let mut running = Vec::new();
-        let mut failure = Error::Timeout;
-        let mut stagger = pin!(sleep(STAGGER));
-        poll_fn(|cx| {
-            loop {
-                if (running.is_empty() || stagger.as_mut().poll(cx).is_ready())
-                    && let Some(address) = waiting.next()
-                {
-                    running.push(Box::pin(self.connect_to(*address)));
-                    stagger.as_mut().reset(Instant::now() + STAGGER);
-                    continue;
-                }
-                let finished = running.iter_mut().enumerate().find_map(|(index, attempt)| {
-                    match attempt.as_mut().poll(cx) {
-                        Poll::Ready(result) => Some((index, result)),
-                        Poll::Pending => None,
-                    }
-                });
-                match finished {
-                    Some((_, Ok(stream))) => return Poll::Ready(Ok(stream)),
-                    Some((index, Err(error))) => {
-                        drop(running.remove(index));
-                        // A family with no route says less than a failure on the other one.
-                        if failure == Error::Timeout || !matches!(error, Error::NoRoute(_)) {
-                            failure = error;
-                        }
-                    }
-                    None if running.is_empty() => return Poll::Ready(Err(failure.clone())),
-                    None => return Poll::Pending,
-                }
+        let connected = dial::connect(addresses, &self.node.socket, CONNECT_TIMEOUT).await;
+        connected.map_err(|DialError { address, cause }| match address {
+            None => Error::Resolve(cause.to_string()),
+            Some(address) if cause.kind() == io::ErrorKind::NetworkUnreachable => {
+                Error::NoRoute(address)
             }
+            Some(address) => Error::Connect(address, cause.to_string()),
         })
-        .await
     }
 
     pub(in crate::anytls) async fn handshake(
@@ -134,17 +104,6 @@ impl TlsConnector {
             Ok(Err(Error::Closed)) => Err(Error::Handshake("the server hung up".into())),
             Ok(Err(error)) => Err(error),
             Err(_) => Err(Error::Handshake("timed out".into())),
-        }
-    }
-
-    async fn connect_to(&self, address: SocketAddr) -> Result<TcpStream, Error> {
-        match timeout(CONNECT_TIMEOUT, socket::connect(address, &self.node.socket)).await {
-            Ok(Ok(stream)) => Ok(stream),
-            Ok(Err(error)) if error.kind() == io::ErrorKind::NetworkUnreachable => {
-                Err(Error::NoRoute(address))
-            }
-            Ok(Err(error)) => Err(Error::Connect(address, error.to_string())),
-            Err(_) => Err(Error::Connect(address, "timed out".into())),
         }
     }
 
@@ -184,17 +143,4 @@ impl Connector for TlsConnector {
             _ => Path::Moved,
         }
     }
-}
-
-/// Alternates the wanted families, the preferred one first.
-fn in_order(found: &[IpAddr], version: IpVersion) -> Vec<IpAddr> {
-    let (v4, v6): (Vec<IpAddr>, Vec<IpAddr>) = found.iter().partition(|ip| ip.is_ipv4());
-    let (first, second) = match version {
-        IpVersion::V4 => (v4, Vec::new()),
-        IpVersion::V6 => (v6, Vec::new()),
-        IpVersion::Dual | IpVersion::PreferV4 => (v4, v6),
-        IpVersion::PreferV6 => (v6, v4),
-    };
-    let pairs = (0..MAX_ADDRESSES).flat_map(|index| [first.get(index), second.get(index)]);
-    pairs.flatten().copied().take(MAX_ADDRESSES).collect()
 }

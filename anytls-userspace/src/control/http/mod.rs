@@ -19,7 +19,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{SockRef, TcpKeepalive, Type};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
@@ -29,6 +29,7 @@ use tracing::{info, warn};
 use super::Gateway;
 use crate::config::{self, Config};
 use crate::inbound::{Admission, Permit};
+use crate::net::listen::{Absent, bind, until_open};
 use guard::Guard;
 
 /// One address gets three quarters of them. A dashboard's tab takes about ten.
@@ -38,7 +39,6 @@ const MAX_HEAD: usize = 16 * 1024;
 const CLIENT_LIMIT: Duration = Duration::from_secs(10);
 /// For requests in progress when the settings change, such as the reload that changed them.
 const GRACE: Duration = Duration::from_secs(1);
-const BIND_RETRY: Duration = Duration::from_secs(2);
 
 /// Follows the config: starts, changes and stops the server.
 pub struct Controller {
@@ -86,7 +86,7 @@ impl Controller {
             mixed: Mutex::new(mixed),
             retired: CancellationToken::new(),
         });
-        let task = tokio::spawn(api.clone().serve(listener));
+        let task = tokio::spawn(api.clone().serve(listener.ok()));
         *self.running.lock().await = Some((api, task));
         warning
     }
@@ -102,14 +102,8 @@ impl Controller {
 }
 
 impl Api {
-    async fn serve(self: Arc<Self>, mut bound: io::Result<TcpListener>) {
-        let listener = loop {
-            if let Ok(listener) = bound {
-                break listener;
-            }
-            sleep(BIND_RETRY).await;
-            bound = listen(self.settings.address);
-        };
+    async fn serve(self: Arc<Self>, bound: Option<TcpListener>) {
+        let listener = until_open(bound, || listen(self.settings.address)).await;
         info!("the HTTP API listens on {}", self.settings.address);
         let admission = Admission::new(MAX_CLIENTS);
         loop {
@@ -157,20 +151,7 @@ impl Api {
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(
-        Domain::for_address(address),
-        Type::STREAM.nonblocking(),
-        None,
-    )?;
-    socket.set_reuse_address(true)?;
-    // At boot, the LAN's address may come after us.
-    if address.is_ipv4() {
-        socket.set_freebind_v4(true)?;
-    } else {
-        socket.set_freebind_v6(true)?;
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
+    let socket = bind(address, Type::STREAM, Absent::Bind)?;
     socket.listen(128)?;
     TcpListener::from_std(socket.into())
 }

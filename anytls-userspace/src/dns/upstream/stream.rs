@@ -18,9 +18,10 @@ use tokio_util::either::Either;
 use super::{Error, Way, new_id};
 use crate::config::{Protocol, Remote};
 use crate::dns::message::{Answer, BadAnswer, Question};
+use crate::net::dial::connect_to_any;
 use crate::net::tls::{TlsOptions, Trust, client_config};
 use crate::net::{Address, http};
-use crate::outbound::{Stream, connect_to_any};
+use crate::outbound::Stream;
 
 const MAX_CONNECTIONS: usize = 16;
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
@@ -96,7 +97,7 @@ impl Connections {
                     Some(ip) => vec![ip],
                     None => hosts.resolve(host).await?,
                 };
-                Either::Left(connect_to_any(addresses, *port, options).await?)
+                Either::Left(connect_to_any(&addresses, *port, options).await?)
             }
         };
         Ok(match self.remote.protocol {

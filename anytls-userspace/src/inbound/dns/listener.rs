@@ -1,14 +1,14 @@
 //! `dns.listen`: UDP and TCP on one address of the host.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage};
 use nix::sys::socket::{recvmsg, sendmsg, setsockopt, sockopt};
-use socket2::{Domain, Socket, Type};
+use socket2::Type;
 use tokio::io::Interest;
 use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
@@ -17,13 +17,12 @@ use tracing::{error, info, warn};
 
 use super::MAX_QUERY_BYTES;
 use crate::config::Config;
-use crate::datapath::has_ipv6;
 use crate::dns::{self, Carrier, Entrance, Query};
 use crate::inbound::Inbound;
 use crate::inbound::acceptor::{Accepted, Acceptor};
 use crate::inbound::client::ClientSocket;
+use crate::net::listen::{Absent, bind, until_open};
 
-const RETRY: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(50);
 const BACKLOG: i32 = 256;
 /// Holds a burst of a thousand queries.
@@ -61,19 +60,14 @@ impl DnsListener {
         }
         self.task.shutdown().await;
         let Some(address) = wanted else { return };
-        let (mut opened, inbound) = (Sockets::open(address), inbound.clone());
+        let (opened, inbound) = (Sockets::open(address), inbound.clone());
         if let Err(cause) = &opened {
             error!("cannot listen for DNS on {address}, and will keep trying: {cause}");
         }
         self.task.spawn(async move {
-            loop {
-                if let Ok(Sockets { udp, tcp }) = opened {
-                    info!("listening for DNS on {address}");
-                    tokio::join!(serve_udp(&inbound, udp), serve_tcp(&inbound, tcp));
-                }
-                sleep(RETRY).await;
-                opened = Sockets::open(address);
-            }
+            let Sockets { udp, tcp } = until_open(opened.ok(), || Sockets::open(address)).await;
+            info!("listening for DNS on {address}");
+            tokio::join!(serve_udp(&inbound, udp), serve_tcp(&inbound, tcp));
         });
     }
 }
@@ -81,24 +75,11 @@ impl DnsListener {
 impl Sockets {
     fn open(mut address: SocketAddr) -> io::Result<Self> {
         if address.ip().is_unspecified() {
-            address.set_ip(if has_ipv6() {
-                Ipv6Addr::UNSPECIFIED.into()
-            } else {
-                Ipv4Addr::UNSPECIFIED.into()
-            });
+            address.set_ip(Ipv6Addr::UNSPECIFIED.into());
         }
-        let bound = |kind: Type| {
-            let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
-            // At boot, the LAN may not have its address yet.
-            socket.set_freebind_v4(true)?;
-            socket.set_reuse_address(kind == Type::STREAM)?;
-            if address.is_ipv6() {
-                socket.set_only_v6(false)?;
-            }
-            socket.bind(&address.into()).map(|()| socket)
-        };
+        let bound = |kind: Type| bind(address, kind, Absent::Bind);
         let (udp, tcp) = (bound(Type::DGRAM)?, bound(Type::STREAM)?);
-        if address.is_ipv6() {
+        if udp.local_addr()?.is_ipv6() {
             setsockopt(&udp, sockopt::Ipv6RecvPacketInfo, &true)?;
         }
         // Refused without privileges, where the default size must do.

@@ -6,15 +6,15 @@ mod socks;
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use socket2::{TcpKeepalive, Type};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info};
 
@@ -22,10 +22,10 @@ use super::Inbound;
 use super::acceptor::{Accepted, Acceptor};
 use crate::config::Mixed;
 use crate::net::Address;
+use crate::net::listen::{Absent, bind, until_open};
 
 /// For a client to say where it wants to go.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(15);
-const REBIND: Duration = Duration::from_secs(2);
 const BACKLOG: i32 = 1024;
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_mins(1))
@@ -73,21 +73,10 @@ impl MixedPorts {
 }
 
 fn listen(address: SocketAddr) -> io::Result<Acceptor> {
-    let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
-        // The kernel has no IPv6.
-        Err(_) if address.is_ipv6() && address.ip().is_unspecified() => {
-            return listen((Ipv4Addr::UNSPECIFIED, address.port()).into());
-        }
-        socket => socket?,
-    };
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_reuse_address(true)?;
+    let socket = bind(address, Type::STREAM, Absent::Fail)?;
     // Accepted sockets inherit these.
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&KEEPALIVE)?;
-    socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     Acceptor::new(TcpListener::from(socket))
 }
@@ -96,15 +85,9 @@ async fn serve(
     inbound: Arc<Inbound>,
     config: Arc<Mutex<Arc<Mixed>>>,
     address: SocketAddr,
-    mut bound: Option<Acceptor>,
+    bound: Option<Acceptor>,
 ) {
-    let mut acceptor = loop {
-        if let Some(acceptor) = bound {
-            break acceptor;
-        }
-        sleep(REBIND).await;
-        bound = listen(address).ok();
-    };
+    let mut acceptor = until_open(bound, || listen(address)).await;
     info!("mixed-port listens on {address}");
     loop {
         let Accepted {

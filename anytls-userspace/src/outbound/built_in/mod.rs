@@ -13,8 +13,6 @@ use parking_lot::Mutex;
 use tokio::io::{copy, sink};
 use tokio::time::timeout;
 
-pub use tcp::race;
-
 use crate::config::Target;
 use crate::flow::{Destination, Error, Failure, Flow};
 use crate::net::BoxFuture;

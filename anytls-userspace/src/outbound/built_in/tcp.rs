@@ -1,24 +1,20 @@
 //! TCP straight to its destination.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::TcpStream;
-use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::{BuiltIn, failed, splice, unreachable};
 use crate::flow::{Error, Failure, Flow};
 use crate::net::Address;
+use crate::net::dial::{CONNECT_LIMIT, connect_to_any};
 use crate::net::socket::{self, SocketOptions};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(15);
-/// The head start that each of a name's addresses has on the next.
-const HEAD_START: Duration = Duration::from_millis(250);
-const MAX_ADDRESSES: usize = 6;
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_mins(5))
     .with_interval(Duration::from_secs(15));
@@ -67,32 +63,5 @@ async fn connect(exits: &BuiltIn, options: &SocketOptions, to: &Address) -> io::
         Address::Ip(address) => return socket::connect(*address, options).await,
         Address::Name(name, port) => (name.as_str(), *port),
     };
-    race(exits.resolve(name).await?, port, options).await
-}
-
-/// The first connection to any of a name's addresses.
-pub async fn race(found: Vec<IpAddr>, port: u16, options: &SocketOptions) -> io::Result<TcpStream> {
-    let (v4, v6): (Vec<_>, Vec<_>) = found.into_iter().partition(IpAddr::is_ipv4);
-    let in_turn =
-        (0..MAX_ADDRESSES).flat_map(|index| v4.get(index).into_iter().chain(v6.get(index)));
-    let mut waiting: Vec<_> = in_turn.take(MAX_ADDRESSES).copied().collect();
-    waiting.reverse();
-
-    let mut attempts = JoinSet::new();
-    let mut last_error = io::Error::other("the name has no address");
-    loop {
-        if let Some(ip) = waiting.pop() {
-            let options = options.clone();
-            attempts
-                .spawn(async move { socket::connect(SocketAddr::new(ip, port), &options).await });
-        }
-        tokio::select! {
-            ended = attempts.join_next() => match ended.transpose()? {
-                Some(Ok(remote)) => return Ok(remote),
-                Some(Err(error)) => last_error = error,
-                None => return Err(last_error),
-            },
-            () = sleep(HEAD_START), if !waiting.is_empty() => {}
-        }
-    }
+    connect_to_any(&exits.resolve(name).await?, port, options).await
 }
