@@ -6,12 +6,12 @@ mod examine;
 mod peer;
 mod pool;
 mod session;
+mod stream_flow;
 #[cfg(test)]
 pub mod testing;
 mod transport;
-pub mod wire;
+mod wire;
 
-pub use datagrams::{DatagramQueue, DatagramSink};
 pub use examine::{Step, examine};
 pub use pool::{NodeReport, Patience, Pool, SessionReport};
 #[cfg(test)]

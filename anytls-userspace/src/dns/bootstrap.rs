@@ -16,8 +16,7 @@ use super::message::Question;
 use super::upstream::{Failure, Means, Upstreams};
 use crate::config::{self, Config, NameServer, Target};
 use crate::net::socket::SocketOptions;
-use crate::net::{BoxFuture, Resolver, SystemResolver};
-use crate::outbound::DirectResolver;
+use crate::net::{BoxFuture, DirectResolver, Resolver, SystemResolver};
 
 /// How long a name that went to the system's resolver is expected back.
 const RETURN_TIME: Duration = Duration::from_secs(10);

@@ -34,8 +34,8 @@ use self::service::Service;
 use self::upstream::Failure;
 use crate::config::{Config, DnsPolicy, NameServer, Target};
 use crate::net::socket::SocketOptions;
-use crate::net::{BoxFuture, Resolver, SystemResolver};
-use crate::outbound::{DirectResolver, Outbounds};
+use crate::net::{BoxFuture, DirectResolver, Resolver, SystemResolver};
+use crate::outbound::Outbounds;
 use crate::route::{Asker, Router};
 use crate::stats::Total;
 
@@ -93,8 +93,6 @@ impl Dns {
             totals: Totals::default(),
         });
         dns.apply(config);
-        dns.outbounds
-            .resolve_direct_with(Arc::<Self>::downgrade(&dns));
         dns
     }
 

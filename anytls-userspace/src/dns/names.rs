@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use super::surroundings::is_private;
+use crate::net::class::is_private;
 
 const LOCAL_ZONES: [&str; 7] = [
     "lan",

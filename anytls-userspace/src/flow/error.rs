@@ -41,6 +41,8 @@ pub enum Error {
     Busy,
     #[error("the node is no longer in use")]
     Retired,
+    #[error("a reload has removed the node or group")]
+    NoExit,
     #[error("the node has `udp: false`")]
     NoUdp,
     #[error("the server could not reach the destination: {0}")]
@@ -78,7 +80,7 @@ impl Error {
             Self::AddressChanged => "address_changed",
             Self::Timeout => "timeout",
             Self::Busy => "busy",
-            Self::Retired => "retired",
+            Self::Retired | Self::NoExit => "retired",
             Self::NoUdp => "no_udp",
             Self::Refused(_) => "refused",
             Self::Client(_) => "client",

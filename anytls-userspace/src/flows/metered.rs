@@ -1,6 +1,7 @@
 //! A flow's local end, counting what passes through it.
 
 use std::io::{self, IoSlice};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -9,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
 use super::Record;
-use crate::flow::{Endpoint, Spliced};
+use crate::flow::{Datagram, DatagramEndpoint, Endpoint, Spliced};
 use crate::stats::Counters;
 
 pub struct Metered<E> {
@@ -47,6 +48,13 @@ impl<E> Metered<E> {
         }
     }
 
+    fn note_session(&mut self, node: &Arc<str>, session: u64) {
+        *self.record.session.lock() = Some((node.clone(), session));
+        if let Some(waiting) = &mut self.waiting {
+            waiting.through_node = true;
+        }
+    }
+
     fn count_down(&mut self, written: usize) -> usize {
         self.record.bytes_down.add(written);
         if let Some(waiting) = self.waiting.take()
@@ -65,10 +73,7 @@ impl<E: Endpoint> Endpoint for Metered<E> {
     }
 
     fn attached(&mut self, node: &Arc<str>, session: u64) {
-        *self.record.session.lock() = Some((node.clone(), session));
-        if let Some(waiting) = &mut self.waiting {
-            waiting.through_node = true;
-        }
+        self.note_session(node, session);
         self.inner.attached(node, session);
     }
 
@@ -97,6 +102,43 @@ impl<E: Endpoint> Endpoint for Metered<E> {
             totals: Some([&self.record.bytes_up, &self.record.bytes_down]),
             ..self.inner.spliced()?
         })
+    }
+}
+
+impl<E: DatagramEndpoint> DatagramEndpoint for Metered<E> {
+    fn poll_take(
+        &mut self,
+        cx: &mut Context<'_>,
+        take: &mut dyn FnMut(Datagram<'_>) -> bool,
+    ) -> Poll<()> {
+        let mut bytes = 0;
+        ready!(self.inner.poll_take(cx, &mut |datagram| {
+            bytes += datagram.data.len();
+            take(datagram)
+        }));
+        self.record.bytes_up.add(bytes);
+        if let Some(waiting) = &mut self.waiting {
+            waiting.asked.get_or_insert_with(Instant::now);
+        }
+        Poll::Ready(())
+    }
+
+    fn deliver(&mut self, source: Option<SocketAddr>, replies: &[&[u8]]) {
+        self.inner.deliver(source, replies);
+        self.count_down(replies.iter().map(|data| data.len()).sum());
+    }
+
+    fn is_repeatable(&self, port: u16, data: &[u8]) -> bool {
+        self.inner.is_repeatable(port, data)
+    }
+
+    fn attached(&mut self, node: &Arc<str>, session: u64) {
+        self.note_session(node, session);
+        self.inner.attached(node, session);
+    }
+
+    fn trim(&mut self) {
+        self.inner.trim();
     }
 }
 

@@ -15,15 +15,15 @@ use super::udp::association::{Association, Pushed};
 use crate::anytls::testing::{Mirror, node};
 use crate::anytls::{Patience, Pool};
 use crate::config::{Network, PoolOptions};
-use crate::flow::{Destination, Endpoint, Flow, InboundKind, Metadata};
-use crate::flows::Flows;
+use crate::flow::{Flow, InboundKind, Metadata, Sharing};
+use crate::flows::{Flows, Listed};
 use crate::net::Address;
 use crate::stats::Counters;
 
 const ROUNDS: u64 = 3000;
 const PEER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9);
 
-async fn relay(counters: &Arc<Counters>, endpoint: impl Endpoint, destination: Destination) {
+async fn relay(counters: &Arc<Counters>, flow: impl FnOnce(&Listed) -> Flow) {
     let options = PoolOptions {
         min_idle: Some(0),
         ..PoolOptions::default()
@@ -35,10 +35,7 @@ async fn relay(counters: &Arc<Counters>, endpoint: impl Endpoint, destination: D
     );
     let metadata = Metadata::new(InboundKind::Lan, Network::Tcp, PEER, &Address::Ip(PEER));
     let listed = Arc::new(Flows::new(counters.clone())).open(metadata, None, "mirror".into());
-    let flow = Flow {
-        destination,
-        ..Flow::tcp(listed.meter(endpoint, &[]), Address::Ip(PEER))
-    };
+    let flow = flow(&listed);
     tokio::spawn(async move { pool.relay(flow, Patience::Full).await.is_ok() });
     // The opening goes out alone, since the mirror keeps it.
     while counters.active_streams.get() == 0 {
@@ -81,11 +78,10 @@ fn tcp_allocates_nothing_for_a_frame() {
             .unwrap();
         let (accepted, _) = listener.accept().await.unwrap();
         accepted.set_nodelay(true).unwrap();
-        relay(
-            &Arc::default(),
-            ClientSocket::new(accepted),
-            Destination::Tcp(Address::Ip(PEER)),
-        )
+        relay(&Arc::default(), |listed| {
+            let endpoint = listed.meter(ClientSocket::new(accepted), &[]);
+            Flow::tcp(endpoint, Address::Ip(PEER), Vec::new())
+        })
         .await;
         let mut bytes = vec![7; 30_000];
         async move || {
@@ -113,11 +109,14 @@ fn udp_allocates_nothing_for_a_datagram() {
     assert_none_per_round(async {
         let (counters, tally) = (Arc::default(), Tally::default());
         let association = Arc::new(Association::new(PEER, Instant::now(), &counters));
-        relay(
-            &counters,
-            association.stream_end(tally.clone(), &counters),
-            Destination::Udp(PEER),
-        )
+        relay(&counters, |listed| {
+            let endpoint = association.endpoint(PEER, tally.clone(), &counters);
+            Flow::udp(
+                listed.meter(endpoint, &[]),
+                Address::Ip(PEER),
+                Sharing::Alone,
+            )
+        })
         .await;
         async move || {
             for _ in 0..16 {

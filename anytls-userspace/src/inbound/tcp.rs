@@ -93,19 +93,16 @@ impl Inbound {
         }
         let listed = self.list(&metadata, self.decide(&metadata));
         let client = listed.meter(client, &first);
-        let flow = Flow {
-            first,
-            ..Flow::tcp(client, destination.clone())
-        };
+        let flow = Flow::tcp(client, destination.clone(), first);
         let exit = &listed.record().exit;
         let outcome = tokio::select! {
             biased;
-            outcome = self.outbounds.relay(exit, flow, affinity(&metadata)) => outcome,
+            outcome = self.outbounds.relay(exit, flow, affinity(&metadata), &*self.dns) => outcome,
             () = listed.closed() => return,
         };
         let outcome = match outcome {
             Err(Failure {
-                error: Error::Retired,
+                error: Error::NoExit,
                 undelivered: Some(flow),
             }) => tokio::select! {
                 outcome = Box::pin(self.reroute(&metadata, flow)) => outcome,
@@ -126,7 +123,7 @@ impl Inbound {
         tokio::time::sleep(RELOAD_GAP).await;
         let target = self.decide(metadata).target;
         self.outbounds
-            .relay(target.name(), flow, affinity(metadata))
+            .relay(target.name(), flow, affinity(metadata), &*self.dns)
             .await
     }
 }

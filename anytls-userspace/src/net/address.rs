@@ -30,6 +30,13 @@ impl Address {
         }
     }
 
+    pub fn port(&self) -> u16 {
+        match self {
+            Self::Ip(address) => address.port(),
+            Self::Name(_, port) => *port,
+        }
+    }
+
     /// Appends it in SOCKS5's form, which AnyTLS uses too.
     pub fn encode(&self, out: &mut Vec<u8>) {
         match self {

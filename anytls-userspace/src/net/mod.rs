@@ -15,6 +15,6 @@ use std::pin::Pin;
 pub use address::{Address, HostName};
 pub use dial::IpVersion;
 pub use race::race;
-pub use resolver::{Resolver, SystemResolver};
+pub use resolver::{DirectResolver, Resolver, SystemResolver};
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;

@@ -17,6 +17,11 @@ pub trait Resolver: Send + Sync + 'static {
     ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
 }
 
+/// Finds the addresses of a destination that is reached without a proxy.
+pub trait DirectResolver: Send + Sync {
+    fn resolve<'a>(&'a self, name: &'a str) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
+}
+
 /// A lookup holds its thread even when nobody waits for it, and reloads need threads too.
 static SYSTEM_LOOKUPS: Semaphore = Semaphore::const_new(8);
 

@@ -145,7 +145,9 @@ impl Outbounds {
         let pool = Pool::new(node, Arc::new(connector), counters);
         let to = url.address.clone();
         Either::Right(Tunnel::open(|far| async move {
-            let relayed = pool.relay(Flow::tcp(far, to), Patience::Full).await;
+            let relayed = pool
+                .relay(Flow::tcp(far, to, Vec::new()), Patience::Full)
+                .await;
             relayed.map_err(|failure| failure.error)
         }))
     }

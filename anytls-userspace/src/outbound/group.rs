@@ -16,7 +16,6 @@ use super::Affinity;
 use super::exit::{Context, Exit};
 use super::health::{Standing, Tier};
 use crate::config::{Balance, Group, Page, Strategy};
-use crate::flow::Destination;
 use crate::net::Address;
 
 pub struct GroupExit {
@@ -50,7 +49,8 @@ pub struct Plan {
 
 /// What a flow asks of a group.
 pub struct Criteria<'a> {
-    pub destination: &'a Destination,
+    pub destination: &'a Address,
+    pub is_udp: bool,
     pub affinity: Affinity<'a>,
     /// Nodes and built-in targets that are out of the question.
     pub excluded: &'a dyn Fn(&str) -> bool,
@@ -61,7 +61,7 @@ pub struct Criteria<'a> {
 impl Exit {
     /// The node or built-in target for a flow.
     pub fn pick(&self, context: &Context, criteria: &Criteria<'_>) -> Option<Self> {
-        let udp = matches!(criteria.destination, Destination::Udp(_));
+        let udp = criteria.is_udp;
         match self {
             Self::Group(group) if udp && !group.config.udp => None,
             Self::Group(group) => group.pick(context, criteria),
@@ -284,8 +284,8 @@ impl Criteria<'_> {
             .filter(|_| balance == Balance::StickySessions);
         let (name, address) = match (self.affinity.name, self.destination) {
             (Some(name), _) => (name, None::<IpAddr>),
-            (_, Destination::Tcp(Address::Name(name, _))) => (name.as_str(), None),
-            (_, Destination::Tcp(Address::Ip(to)) | Destination::Udp(to)) => ("", Some(to.ip())),
+            (_, Address::Name(name, _)) => (name.as_str(), None),
+            (_, Address::Ip(to)) => ("", Some(to.ip())),
         };
         hash((source, site(name), address))
     }

@@ -24,14 +24,13 @@ mod watch;
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::sync::watch::{Receiver, Sender};
 
 use built_in::BuiltIn;
-pub use built_in::DirectResolver;
 use exit::Context;
 pub use overview::{
     Check, GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, Quota, Skipped,
@@ -150,11 +149,6 @@ impl Outbounds {
             let shortcuts = self.table().shortcuts(&self.context);
             std::mem::replace(published, shortcuts) != *published
         });
-    }
-
-    /// Sets what looks up the names of flows that go direct.
-    pub fn resolve_direct_with(&self, resolver: Weak<dyn DirectResolver>) {
-        self.built_in.resolve_with(resolver);
     }
 
     /// The built-in target that a group stands for right now; otherwise `target` itself.

@@ -10,7 +10,8 @@ use super::group::Criteria;
 use super::health::Tier;
 use super::{Affinity, Outbounds};
 use crate::anytls::{Patience, Pool};
-use crate::flow::{Destination, Error, Failure, Flow};
+use crate::flow::{Error, Failure, Flow};
+use crate::net::DirectResolver;
 
 /// Nodes that get a brief try, before the best one gets the flow's full patience.
 const MAX_BRIEF_TRIES: usize = 4;
@@ -26,21 +27,23 @@ struct Attempt {
 }
 
 impl Outbounds {
-    /// Carries a flow through the exit called `name`, until it ends.
+    /// Carries a flow through the exit called `name`, until it ends. `names` looks up its
+    /// destination if it turns out to go direct.
     pub async fn relay(
         &self,
         name: &str,
         flow: Flow,
         affinity: Affinity<'_>,
+        names: &dyn DirectResolver,
     ) -> Result<(), Failure> {
         let attempt = match self.choose(name, &flow, affinity, &[]) {
             Ok(attempt) => attempt,
-            Err(error) => return Err(undelivered(error, flow)),
+            Err(error) => return Err(Failure::undelivered(error, flow)),
         };
         // Boxed, so that the flows that need no second try hold no room for one.
-        let next = match self.try_once(&attempt, flow, affinity).await {
+        let next = match self.try_once(&attempt, flow, affinity, names).await {
             Ok(()) => return Ok(()),
-            Err(failure) => Box::pin(self.fail_over(name, affinity, attempt, failure)),
+            Err(failure) => Box::pin(self.fail_over(name, affinity, names, attempt, failure)),
         };
         next.await
     }
@@ -49,6 +52,7 @@ impl Outbounds {
         &self,
         name: &str,
         affinity: Affinity<'_>,
+        names: &dyn DirectResolver,
         mut attempt: Attempt,
         mut failure: Failure,
     ) -> Result<(), Failure> {
@@ -84,16 +88,16 @@ impl Outbounds {
                 if error != Error::Retired {
                     self.blame(&attempt.end, &error);
                     if !is_brief {
-                        return Err(undelivered(error, flow));
+                        return Err(Failure::undelivered(error, flow));
                     }
                     tried.push(attempt.end);
                 }
                 attempt = match self.choose(name, &flow, affinity, &tried) {
                     Ok(attempt) => attempt,
-                    Err(error) => return Err(undelivered(error, flow)),
+                    Err(error) => return Err(Failure::undelivered(error, flow)),
                 };
             }
-            failure = match self.try_once(&attempt, flow, affinity).await {
+            failure = match self.try_once(&attempt, flow, affinity, names).await {
                 Ok(()) => return Ok(()),
                 Err(failure) => failure,
             };
@@ -107,7 +111,7 @@ impl Outbounds {
         affinity: Affinity<'_>,
         tried: &[Exit],
     ) -> Result<Attempt, Error> {
-        let exit = self.table.lock().get(name).ok_or(Error::Retired)?;
+        let exit = self.table.lock().get(name).ok_or(Error::NoExit)?;
         let Exit::Group(group) = &exit else {
             return Ok(Attempt {
                 end: exit,
@@ -115,11 +119,11 @@ impl Outbounds {
             });
         };
         let pick = |is_for_flow, excluded: &dyn Fn(&str) -> bool| {
-            let destination = &flow.destination;
             exit.pick(
                 &self.context,
                 &Criteria {
-                    destination,
+                    destination: flow.destination(),
+                    is_udp: flow.is_udp(),
                     affinity,
                     excluded,
                     is_for_flow,
@@ -146,9 +150,7 @@ impl Outbounds {
                 end,
                 patience: Patience::Full,
             }),
-            None if group.has_nodes && matches!(flow.destination, Destination::Udp(_)) => {
-                Err(Error::NoUdp)
-            }
+            None if group.has_nodes && flow.is_udp() => Err(Error::NoUdp),
             None => Err(Error::NoNode),
         }
     }
@@ -158,17 +160,21 @@ impl Outbounds {
         attempt: &Attempt,
         flow: Flow,
         affinity: Affinity<'_>,
+        names: &dyn DirectResolver,
     ) -> Result<(), Failure> {
         let pool = match &attempt.end {
             Exit::BuiltIn(target) => {
-                return self.built_in.relay(target, flow, affinity.source).await;
+                return self
+                    .built_in
+                    .relay(target, flow, affinity.source, names)
+                    .await;
             }
             Exit::Node(node) => node.open(&self.pools),
             Exit::Group(_) => None,
         };
         match pool {
             Some(pool) => pool.relay(flow, attempt.patience).await,
-            None => Err(undelivered(Error::Retired, flow)),
+            None => Err(Failure::undelivered(Error::Retired, flow)),
         }
     }
 
@@ -199,11 +205,4 @@ pub(super) async fn is_carrying(pool: &Pool) -> bool {
     let before = pool.report().bytes_down;
     tokio::time::sleep(LISTEN).await;
     pool.report().bytes_down > before
-}
-
-fn undelivered(error: Error, flow: Flow) -> Failure {
-    Failure {
-        error,
-        undelivered: Some(flow),
-    }
 }

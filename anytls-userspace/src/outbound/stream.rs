@@ -1,6 +1,7 @@
 //! Byte streams for the daemon's own use, through any target that a rule could name.
 
 use std::io;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,11 +13,11 @@ use tokio::time::timeout;
 use tokio_util::either::Either;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Affinity, Outbounds};
+use super::{Affinity, Outbounds, built_in};
 use crate::config::Target;
-use crate::flow::{Endpoint, Error, Flow};
-use crate::net::dial::{CONNECT_LIMIT, connect_to_any};
-use crate::net::{Address, socket};
+use crate::flow::{Endpoint, Error, Failure, Flow};
+use crate::net::dial::CONNECT_LIMIT;
+use crate::net::{Address, BoxFuture, DirectResolver};
 
 const PIPE_BYTES: usize = 32 * 1024;
 
@@ -35,29 +36,32 @@ impl Outbounds {
             Target::Proxy(exit) => {
                 let outbounds = self.clone();
                 Ok(Either::Right(Tunnel::open(|far| async move {
-                    let relayed = outbounds
-                        .relay(&exit, Flow::tcp(far, to), Affinity::default())
-                        .await;
+                    let flow = Flow::tcp(far, to, Vec::new());
+                    let relayed = outbounds.relay_own(&exit, flow).await;
                     relayed.map_err(|failure| failure.error)
                 })))
             }
             Target::Direct => Ok(Either::Left(
-                timeout(CONNECT_LIMIT, self.connect_direct(&to)).await??,
+                timeout(
+                    CONNECT_LIMIT,
+                    built_in::connect(&to, &**self, &self.built_in.options()),
+                )
+                .await??,
             )),
             Target::Reject | Target::RejectDrop => Err(io::Error::other(Error::Rejected)),
         }
     }
 
-    /// Looks names up as for nodes, which works while there is no node yet.
-    async fn connect_direct(&self, to: &Address) -> io::Result<TcpStream> {
-        let options = self.built_in.options();
-        match to {
-            Address::Ip(address) => socket::connect(*address, &options).await,
-            Address::Name(name, port) => {
-                let found = self.resolver.resolve(name.as_str(), &options).await?;
-                connect_to_any(&found, *port, &options).await
-            }
-        }
+    /// Carries a flow of the daemon's own through the exit called `name`.
+    pub async fn relay_own(&self, name: &str, flow: Flow) -> Result<(), Failure> {
+        self.relay(name, flow, Affinity::default(), self).await
+    }
+}
+
+/// The daemon's own flows look names up as for nodes, which works while there is no node yet.
+impl DirectResolver for Outbounds {
+    fn resolve<'a>(&'a self, name: &'a str) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
+        Box::pin(async move { self.resolver.resolve(name, &self.built_in.options()).await })
     }
 }
 

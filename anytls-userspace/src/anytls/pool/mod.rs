@@ -24,9 +24,10 @@ use tasks::Driver;
 use super::closing;
 use super::peer::Peer;
 use super::session::{Outcome, Ticket};
+use super::stream_flow::StreamFlow;
 use super::transport::Connector;
 use crate::config::Node;
-use crate::flow::{Destination, Error, Failure, Flow};
+use crate::flow::{Error, Failure, Flow};
 use crate::stats::{Counters, Share};
 
 /// How long a flow waits for a session that works.
@@ -73,14 +74,12 @@ impl Pool {
     }
 
     /// Carries a flow until it ends. Dropping the future cuts the flow and frees all that it held.
-    pub async fn relay(&self, mut flow: Flow, patience: Patience) -> Result<(), Failure> {
+    pub async fn relay(&self, flow: Flow, patience: Patience) -> Result<(), Failure> {
         let peer = &self.driver.peer;
-        if matches!(flow.destination, Destination::Udp(_)) && !peer.node.udp {
-            return Err(Failure {
-                error: Error::NoUdp,
-                undelivered: Some(flow),
-            });
+        if flow.is_udp() && !peer.node.udp {
+            return Err(Failure::undelivered(Error::NoUdp, flow));
         }
+        let mut flow = StreamFlow::new(flow, &peer.counters);
         let has_alternative = patience == Patience::Brief;
         let limit = if has_alternative {
             peer.patience() * 2
@@ -139,6 +138,7 @@ impl Pool {
         if !matches!(error, Error::Client(_) | Error::NoReply | Error::Retired) {
             peer.counters.stream_failures.count(error.cause());
         }
+        let undelivered = undelivered.and_then(StreamFlow::into_flow);
         Err(Failure { error, undelivered })
     }
 

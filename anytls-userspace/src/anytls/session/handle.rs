@@ -9,14 +9,15 @@ use portable_atomic::AtomicU64;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use crate::anytls::stream_flow::StreamFlow;
 use crate::anytls::transport::SocketId;
 use crate::flow::buffer::Spill;
-use crate::flow::{Endpoint, Error, Flow};
+use crate::flow::{Endpoint, Error};
 use crate::stats::Total;
 
 /// A flow, and the way back to the task that waits for its end.
 pub struct Ticket {
-    pub flow: Flow,
+    pub flow: StreamFlow,
     /// Dropping the receiver cancels the flow.
     pub reply: oneshot::Sender<Outcome>,
     /// How many sessions have handed this flow back.
@@ -31,9 +32,9 @@ pub enum Outcome {
         client_done: bool,
     },
     /// The flow can start again elsewhere without harm.
-    Undelivered(Flow, Error),
+    Undelivered(StreamFlow, Error),
     /// As `Undelivered`, but this node has nothing more to offer it.
-    Dismissed(Flow, Error),
+    Dismissed(StreamFlow, Error),
     Failed(Error),
 }
 

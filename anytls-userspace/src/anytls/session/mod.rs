@@ -31,9 +31,8 @@ use stream::{End, Stream};
 use super::peer::Peer;
 use super::transport::Transport;
 use super::wire::frame::{Command, Decoder, MAX_PAYLOAD};
-use super::wire::uot;
+use crate::flow::Error;
 use crate::flow::buffer::{self, BatchSize, MAX_BATCH};
-use crate::flow::{Destination, Error};
 
 const MAX_GUESTS: usize = 256;
 /// Keeps stream ids and probe numbers far from wrapping.
@@ -245,7 +244,7 @@ impl<'a> Session<'a> {
         self.outbox.queue(
             Command::Psh,
             self.last_id,
-            &encode_destination(&ticket.flow.destination),
+            &ticket.flow.destination.encode(),
         );
         ticket
             .flow
@@ -392,14 +391,4 @@ impl<'a> Session<'a> {
         self.guests
             .remove(self.guests.iter().rposition(|guest| guest.id == id)?)
     }
-}
-
-/// The first bytes of a stream.
-fn encode_destination(destination: &Destination) -> Vec<u8> {
-    let mut out = Vec::with_capacity(48);
-    match destination {
-        Destination::Tcp(address) => address.encode(&mut out),
-        Destination::Udp(first) => uot::encode_request(&mut out, *first),
-    }
-    out
 }

@@ -10,9 +10,9 @@ use tokio::time::Instant;
 use super::handle::{Outcome, Service, Ticket};
 use super::health::STALL_LIMIT;
 use super::outbox::Batch;
-use crate::anytls::wire::uot;
+use crate::anytls::stream_flow::Destination;
+use crate::flow::Error;
 use crate::flow::buffer::Spill;
-use crate::flow::{Destination, Error};
 use crate::stats::Gauge;
 
 /// First bytes that are kept so that the flow can start again on another session.
@@ -342,10 +342,10 @@ impl Stream {
     pub fn lost_datagrams(&self) -> usize {
         let flow = &self.ticket.flow;
         let handed_back = self.replayable && matches!(self.end, Some(End::Abandoned(_)));
-        if handed_back || matches!(flow.destination, Destination::Tcp(_)) {
+        if handed_back {
             return 0;
         }
-        uot::datagrams(&flow.first).count() - uot::datagrams(&flow.first[..self.first_sent]).count()
+        flow.datagrams_after(self.first_sent)
     }
 
     pub fn follow_task(&mut self) {

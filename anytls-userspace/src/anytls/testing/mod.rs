@@ -100,7 +100,11 @@ pub struct Client {
 impl Client {
     pub fn open(pool: Arc<Pool>, port: u16, patience: Patience) -> Self {
         let (io, endpoint) = tokio::io::duplex(16 * 1024);
-        let flow = Flow::tcp(endpoint, Address::Ip(([203, 0, 113, 1], port).into()));
+        let flow = Flow::tcp(
+            endpoint,
+            Address::Ip(([203, 0, 113, 1], port).into()),
+            Vec::new(),
+        );
         let relay = async move {
             pool.relay(flow, patience)
                 .await

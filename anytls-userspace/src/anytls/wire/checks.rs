@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use super::frame::{Command, Decoder, HEADER, Item};
 use super::padding::{MAX_ITEMS, MAX_SIZE, Scheme};
-use super::uot::{self, Parsed};
+use super::uot::{self, Framing, Parsed};
 
 /// Frames decode the same however the input is cut.
 pub fn frames(input: &[u8]) {
@@ -60,11 +60,16 @@ pub fn padding(text: &[u8]) {
 }
 
 /// No prefix of a datagram passes for one, or asks for bytes beyond its end.
-pub fn datagrams(mut input: &[u8]) {
-    while let Ok(Parsed::Datagram { data, size, .. }) = uot::parse(input) {
+pub fn datagrams(input: &[u8]) {
+    datagrams_framed(Framing::Unconnected, input);
+    datagrams_framed(Framing::Connected, input);
+}
+
+fn datagrams_framed(framing: Framing, mut input: &[u8]) {
+    while let Ok(Parsed::Datagram { data, size, .. }) = uot::parse(framing, input) {
         assert!(input[..size].ends_with(data));
         for cut in (0..size).take(300).chain([size - 1]) {
-            let needs = uot::parse(&input[..cut]);
+            let needs = uot::parse(framing, &input[..cut]);
             assert!(matches!(needs, Ok(Parsed::Needs(more)) if more > 0 && cut + more <= size));
         }
         input = &input[size..];

@@ -88,11 +88,11 @@ fn datagram_headers_round_trip() {
     for (peer, kind) in [("203.0.113.1:53", 0), ("[2001:db8::1]:443", 1)] {
         let peer: SocketAddr = peer.parse().unwrap();
         for data in [&b""[..], b"hello"] {
-            let header = uot::Header::new(peer, u16::try_from(data.len()).unwrap());
+            let header = uot::Header::new(Some(peer), u16::try_from(data.len()).unwrap());
             let bytes = [header.bytes(), data].concat();
             assert_eq!(bytes[0], kind);
             assert_eq!(
-                uot::parse(&bytes),
+                uot::parse(uot::Framing::Unconnected, &bytes),
                 Ok(Parsed::Datagram {
                     peer: Some(peer),
                     data,
@@ -101,7 +101,10 @@ fn datagram_headers_round_trip() {
             );
         }
     }
-    assert_eq!(uot::parse(&[3]), Err(uot::BadAddressType(3)));
+    assert_eq!(
+        uot::parse(uot::Framing::Unconnected, &[3]),
+        Err(uot::BadAddressType(3))
+    );
 }
 
 #[test]

@@ -1,26 +1,23 @@
 //! One query over UDP, from a port of its own.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use socket2::Type;
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::io::Interest;
 use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 
 use super::{Error, Way, new_id};
-use crate::anytls::DatagramSink;
-use crate::anytls::wire::uot;
 use crate::config::Remote;
 use crate::dns::message::{Answer, BadAnswer, Question};
 use crate::flow::buffer::with_plain;
-use crate::flow::{Destination, Endpoint, Flow, Sharing};
+use crate::flow::{Datagram, DatagramEndpoint, Flow, Sharing};
+use crate::net::Address;
 use crate::net::socket::{self, SocketOptions};
-use crate::outbound::{Affinity, Outbounds};
-use crate::stats::Gauge;
+use crate::outbound::Outbounds;
 
 /// Replies that may wait to be read; only a stray one comes before the answer.
 const MAX_WAITING: usize = 4;
@@ -75,19 +72,13 @@ async fn through(
     exit: &str,
 ) -> Result<Answer, Error> {
     let id = new_id()?;
-    let query = question.encode(id);
-    let header = uot::Header::new(server, query.len().try_into().map_err(io::Error::other)?);
     let (replies, mut received) = mpsc::channel(MAX_WAITING);
-    let flow = Flow {
-        endpoint: Box::new(Listener {
-            server,
-            sink: DatagramSink::new(&Gauge::default()),
-            replies,
-        }),
-        destination: Destination::Udp(server),
-        sharing: Sharing::Small,
-        first: [header.bytes(), &query].concat(),
+    let endpoint = Exchange {
+        server,
+        query: Some(question.encode(id)),
+        replies,
     };
+    let flow = Flow::udp(endpoint, Address::Ip(server), Sharing::Small);
     let answered = async {
         loop {
             match Answer::parse(question, id, &received.recv().await?) {
@@ -99,61 +90,40 @@ async fn through(
     tokio::select! {
         biased;
         Some(outcome) = answered => Ok(outcome?),
-        ended = outbounds.relay(exit, flow, Affinity::default()) => Err(match ended {
+        ended = outbounds.relay_own(exit, flow) => Err(match ended {
             Ok(()) => io::Error::other("the node ended the stream").into(),
             Err(failure) => io::Error::other(failure.error).into(),
         }),
     }
 }
 
-/// The local end of a stream whose only datagram has been sent.
-struct Listener {
+/// The local end of a flow of one query.
+struct Exchange {
     server: SocketAddr,
-    sink: DatagramSink,
+    query: Option<Vec<u8>>,
     replies: mpsc::Sender<Vec<u8>>,
 }
 
-impl Endpoint for Listener {
-    fn is_repeatable(&self, _: &[u8]) -> bool {
+impl DatagramEndpoint for Exchange {
+    fn poll_take(
+        &mut self,
+        _: &mut Context<'_>,
+        take: &mut dyn FnMut(Datagram<'_>) -> bool,
+    ) -> Poll<()> {
+        let Some(data) = &self.query.take() else {
+            return Poll::Pending;
+        };
+        take(Datagram { peer: None, data });
+        Poll::Ready(())
+    }
+
+    fn deliver(&mut self, source: Option<SocketAddr>, replies: &[&[u8]]) {
+        for reply in replies.iter().filter(|_| source == Some(self.server)) {
+            let _ = self.replies.try_send(reply.to_vec());
+        }
+    }
+
+    fn is_repeatable(&self, _: u16, _: &[u8]) -> bool {
         true
-    }
-}
-
-impl AsyncRead for Listener {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-        _: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Poll::Pending
-    }
-}
-
-impl AsyncWrite for Listener {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let Self {
-            server,
-            sink,
-            replies,
-        } = self.get_mut();
-        let fed = sink.feed(&[IoSlice::new(bytes)], |source, run| {
-            for reply in run.iter().filter(|_| source == Some(*server)) {
-                let _ = replies.try_send(reply.to_vec());
-            }
-        });
-        Poll::Ready(fed.map(|()| bytes.len()).map_err(io::Error::other))
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    /// Fails, so that nobody waits for input that never comes.
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()))
     }
 }

@@ -20,8 +20,8 @@ use super::message::{Answer, BadAnswer, Question};
 use super::surroundings::{Surroundings, View};
 use crate::config::{NameServer, Remote, Target};
 use crate::net::socket::SocketOptions;
-use crate::net::{http, race};
-use crate::outbound::{DirectResolver, Outbounds};
+use crate::net::{DirectResolver, http, race};
+use crate::outbound::Outbounds;
 
 /// What each server of a list has on the next.
 const HEAD_START: Duration = Duration::from_millis(500);

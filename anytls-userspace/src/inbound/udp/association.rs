@@ -1,23 +1,19 @@
 //! One client socket's traffic through one exit: a full cone, carried by one stream at a time.
 
-use std::io::{self, IoSlice};
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, sleep_until};
 use tracing::debug;
 
 use super::Replies;
-use crate::anytls::wire::uot;
-use crate::anytls::{DatagramQueue, DatagramSink};
-use crate::flow::{Destination, Endpoint, Flow, Sharing};
+use crate::flow::{Datagram, DatagramEndpoint, DatagramQueue, Flow, Sharing};
 use crate::flows::Listed;
 use crate::inbound::Inbound;
+use crate::net::Address;
 use crate::outbound::Affinity;
 use crate::stats::Counters;
 
@@ -31,7 +27,7 @@ pub struct Association {
 
 struct State {
     queue: DatagramQueue,
-    /// The session that waits for a datagram.
+    /// The exit that waits for a datagram.
     reader: Option<Waker>,
     active: Instant,
     only_lookups: bool,
@@ -71,7 +67,10 @@ impl Association {
         }
         state.active = now;
         state.only_lookups &= matches!(to.port(), 53 | 123);
-        let queued = state.queue.push(to, data);
+        let queued = state.queue.push(Datagram {
+            peer: Some(to),
+            data,
+        });
         let reader = state.reader.take();
         drop(state);
         if let Some(reader) = reader {
@@ -121,38 +120,27 @@ impl Association {
             } else {
                 Sharing::Alone
             };
-            let endpoint = self.stream_end(replies.clone(), counters);
-            let flow = Flow {
-                endpoint: Box::new(listed.meter(endpoint, &[])),
-                destination: Destination::Udp(first),
-                sharing,
-                first: Vec::new(),
+            let endpoint = listed.meter(self.endpoint(first, replies.clone(), counters), &[]);
+            let flow = Flow::udp(endpoint, Address::Ip(first), sharing);
+            let affinity = Affinity {
+                source: Some(self.client.ip()),
+                name: listed.record().metadata.name.as_deref(),
             };
             if let Err(failure) = inbound
                 .outbounds
-                .relay(
-                    exit,
-                    flow,
-                    Affinity {
-                        source: Some(self.client.ip()),
-                        name: listed.record().metadata.name.as_deref(),
-                    },
-                )
+                .relay(exit, flow, affinity, &*inbound.dns)
                 .await
             {
                 debug!(
                     "udp {} -> {first} via {exit}: {}",
                     self.client, failure.error
                 );
-                if let Some(flow) = failure.undelivered {
-                    return counters
-                        .udp_dropped
-                        .add(uot::datagrams(&flow.first).count());
+                if let Some(Flow::Udp(flow)) = failure.undelivered {
+                    return counters.udp_dropped.add(flow.first.len());
                 }
             }
             // Servers end idle streams, and datagrams that came meanwhile take a new one.
             let mut state = self.state.lock();
-            counters.udp_dropped.add(state.queue.restart().into());
             // An exit that took nothing, as REJECT does, would take nothing the next time either.
             if state.queue.is_empty() || !std::mem::take(&mut state.was_read) {
                 state.ended = true;
@@ -161,17 +149,18 @@ impl Association {
         }
     }
 
-    pub fn stream_end<R: Replies>(
+    /// Replies from a name reach the client from `label`.
+    pub fn endpoint<R: Replies>(
         self: &Arc<Self>,
+        label: SocketAddr,
         replies: R,
         counters: &Arc<Counters>,
-    ) -> impl Endpoint + use<R> {
-        StreamEnd {
+    ) -> impl DatagramEndpoint + use<R> {
+        LocalEnd {
             association: self.clone(),
-            sink: DatagramSink::new(&counters.buffered_bytes),
+            label,
             replies,
             counters: counters.clone(),
-            shut: false,
         }
     }
 
@@ -212,95 +201,43 @@ impl Drop for EndOnDrop<'_> {
     }
 }
 
-/// The association as one stream sees it.
-struct StreamEnd<R> {
+/// The association as its exit sees it.
+struct LocalEnd<R> {
     association: Arc<Association>,
-    sink: DatagramSink,
+    label: SocketAddr,
     replies: R,
     counters: Arc<Counters>,
-    shut: bool,
 }
 
-impl<R: Replies> Endpoint for StreamEnd<R> {
-    /// DNS queries, and QUIC's Initial packets, which hold a ClientHello.
-    fn is_repeatable(&self, first: &[u8]) -> bool {
-        let harmless = |(to, data): (Option<SocketAddr>, &[u8])| {
-            to.is_some_and(|to| to.port() == 53) || matches!(data, [0xc0..=0xcf, 0, 0, 0, 1, ..])
-        };
-        uot::datagrams(first).all(harmless)
-    }
-
-    fn trim(&mut self) {
-        self.sink.trim();
-        self.association.state.lock().queue.trim();
-    }
-}
-
-impl<R: Replies> AsyncRead for StreamEnd<R> {
-    fn poll_read(
-        self: Pin<&mut Self>,
+impl<R: Replies> DatagramEndpoint for LocalEnd<R> {
+    fn poll_take(
+        &mut self,
         cx: &mut Context<'_>,
-        into: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        if self.shut {
-            return Poll::Ready(Ok(()));
-        }
+        take: &mut dyn FnMut(Datagram<'_>) -> bool,
+    ) -> Poll<()> {
         let mut state = self.association.state.lock();
         if state.queue.is_empty() {
-            if !state
-                .reader
-                .as_ref()
-                .is_some_and(|reader| reader.will_wake(cx.waker()))
-            {
+            let reader = state.reader.as_ref();
+            if !reader.is_some_and(|reader| reader.will_wake(cx.waker())) {
                 state.reader = Some(cx.waker().clone());
             }
             return Poll::Pending;
         }
-        state.queue.read(into);
+        state.queue.take(take);
         state.was_read = true;
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl<R: Replies> AsyncWrite for StreamEnd<R> {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+        Poll::Ready(())
     }
 
-    /// Never waits: a datagram that the LAN cannot take now is dropped, as on any UDP path.
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-        pieces: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let Self {
-            association,
-            sink,
-            replies,
-            counters,
-            ..
-        } = self.get_mut();
-        association.state.lock().active = Instant::now();
-        let fed = sink.feed(pieces, |source, run| {
-            let sent = source.map_or(0, |source| replies.send(source, association.client, run));
-            if sent < run.len() {
-                counters.udp_dropped.add(run.len() - sent);
-            }
-        });
-        fed.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
-        Poll::Ready(Ok(pieces.iter().map(|piece| piece.len()).sum()))
+    fn deliver(&mut self, source: Option<SocketAddr>, replies: &[&[u8]]) {
+        self.association.state.lock().active = Instant::now();
+        let (source, client) = (source.unwrap_or(self.label), self.association.client);
+        let sent = self.replies.send(source, client, replies);
+        if sent < replies.len() {
+            self.counters.udp_dropped.add(replies.len() - sent);
+        }
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.shut = true;
-        Poll::Ready(Ok(()))
+    fn trim(&mut self) {
+        self.association.state.lock().queue.trim();
     }
 }

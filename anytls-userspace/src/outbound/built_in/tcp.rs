@@ -9,27 +9,30 @@ use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{BuiltIn, failed, splice, unreachable};
-use crate::flow::{Error, Failure, Flow};
-use crate::net::Address;
+use super::splice;
+use crate::flow::{Error, Failure, Flow, TcpFlow};
 use crate::net::dial::{CONNECT_LIMIT, connect_to_any};
 use crate::net::socket::{self, SocketOptions};
+use crate::net::{Address, DirectResolver};
 
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_mins(5))
     .with_interval(Duration::from_secs(15));
 
 pub async fn relay(
-    exits: &BuiltIn,
-    options: &SocketOptions,
-    to: &Address,
-    mut flow: Flow,
+    mut flow: TcpFlow,
     client: Option<IpAddr>,
+    names: &dyn DirectResolver,
+    options: &SocketOptions,
 ) -> Result<(), Failure> {
-    let connected = Box::pin(timeout(CONNECT_LIMIT, connect(exits, options, to))).await;
+    let connected = connect(&flow.destination, names, options);
+    let connected = Box::pin(timeout(CONNECT_LIMIT, connected)).await;
     let mut remote = match connected.unwrap_or_else(|late| Err(late.into())) {
         Ok(remote) => remote,
-        Err(error) => return Err(unreachable(&error, flow)),
+        Err(error) => {
+            let error = Error::Direct(error.to_string());
+            return Err(Failure::undelivered(error, Flow::Tcp(flow)));
+        }
     };
     // Services on loopback, our own controller among them, trust whoever reaches them. Judged by
     // the connection, since names and 0.0.0.0 lead there too.
@@ -37,18 +40,18 @@ pub async fn relay(
     if client.is_some_and(|client| !is_loopback(client))
         && !remote.peer_addr().is_ok_and(|peer| !is_loopback(peer.ip()))
     {
-        return Err(failed(Error::Rejected));
+        return Err(Error::Rejected.into());
     }
     if let Err(error) = carry(&mut flow, &mut remote).await {
         // Neither end may take a broken flow for a whole one.
         let _ = remote.set_zero_linger();
-        return Err(failed(Error::Direct(error.to_string())));
+        return Err(Error::Direct(error.to_string()).into());
     }
     flow.endpoint.ended_cleanly();
     Ok(())
 }
 
-async fn carry(flow: &mut Flow, remote: &mut TcpStream) -> io::Result<()> {
+async fn carry(flow: &mut TcpFlow, remote: &mut TcpStream) -> io::Result<()> {
     SockRef::from(&*remote).set_tcp_keepalive(&KEEPALIVE)?;
     remote.write_all(&std::mem::take(&mut flow.first)).await?;
     if let Some(client) = flow.endpoint.spliced() {
@@ -58,10 +61,14 @@ async fn carry(flow: &mut Flow, remote: &mut TcpStream) -> io::Result<()> {
     Ok(())
 }
 
-async fn connect(exits: &BuiltIn, options: &SocketOptions, to: &Address) -> io::Result<TcpStream> {
+pub async fn connect(
+    to: &Address,
+    names: &dyn DirectResolver,
+    options: &SocketOptions,
+) -> io::Result<TcpStream> {
     let (name, port) = match to {
         Address::Ip(address) => return socket::connect(*address, options).await,
         Address::Name(name, port) => (name.as_str(), *port),
     };
-    connect_to_any(&exits.resolve(name).await?, port, options).await
+    connect_to_any(&names.resolve(name).await?, port, options).await
 }

@@ -3,7 +3,6 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::*;
-use crate::flow::Destination;
 use crate::net::Address;
 use crate::outbound::group::Criteria;
 use crate::outbound::health::Health;
@@ -53,10 +52,12 @@ impl Bench {
         self.context.changed();
     }
 
-    fn pick_for(&self, destination: &Destination, excluded: &[&str]) -> String {
+    fn pick_for(&self, destination: &Address, excluded: &[&str]) -> String {
         let excluded = &|name: &str| excluded.contains(&name);
         let criteria = Criteria {
             destination,
+            // These tests use port 53 for UDP.
+            is_udp: destination.port() == 53,
             affinity: Affinity::default(),
             excluded,
             is_for_flow: true,
@@ -71,8 +72,8 @@ impl Bench {
     }
 }
 
-fn to(host: &str) -> Destination {
-    Destination::Tcp(Address::new(host, 443).unwrap())
+fn to(host: &str) -> Address {
+    Address::new(host, 443).unwrap()
 }
 
 #[test]
@@ -169,7 +170,7 @@ fn nested_groups_pass_on_their_health_and_udp_skips_what_lacks_it() {
     );
     assert_eq!(bench.pick(), "c");
     assert_eq!(
-        bench.pick_for(&Destination::Udp(([203, 0, 113, 1], 53).into()), &[]),
+        bench.pick_for(&Address::Ip(([203, 0, 113, 1], 53).into()), &[]),
         "d"
     );
     bench.fail("c");

@@ -10,7 +10,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Member, Stage, Standing, State, Waiter, YOUNG};
-use crate::flow::{Destination, Error, Flow, Sharing};
+use crate::anytls::stream_flow::{Destination, StreamFlow};
+use crate::flow::{Error, Sharing};
 
 const MAX_DIALS: usize = 32;
 /// Dials and unauthenticated sessions at once, while the node is failing.
@@ -83,7 +84,7 @@ impl State {
     }
 
     /// UDP never holds a session up, so in a busy pool it leaves the sessions to TCP, which does.
-    fn sharing_for(&self, flow: &Flow) -> Sharing {
+    fn sharing_for(&self, flow: &StreamFlow) -> Sharing {
         let busy = (self.members.len() - self.idle.len()) * 4 >= self.peer.node.pool.max_sessions;
         if busy && matches!(flow.destination, Destination::Udp(_)) {
             Sharing::Small
