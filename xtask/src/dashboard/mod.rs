@@ -1,7 +1,5 @@
 //! `cargo xtask dashboard`: zashboard, served by the gateway, in a browser on the lab's LAN.
 
-mod browser;
-
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 use std::process::Command;
@@ -11,11 +9,11 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::lab::{
-    Api, Lab, ORIGIN, ORIGIN_B, ROUTER, Server, Service, config, echo_on, tools, wait_until,
+    Api, Browser, Lab, ORIGIN, ORIGIN_B, ROUTER, Server, Service, config, echo_on, tools,
+    wait_until,
 };
 use crate::shell;
 use crate::subject::Subject;
-use browser::Browser;
 
 const PORT: u16 = 9090;
 const SECRET: &str = "lab-secret";

@@ -11,8 +11,10 @@
 mod address;
 mod api;
 mod black_hole;
+mod browser;
 mod certificate;
 mod delay;
+mod dnsmasq;
 mod gateway;
 mod host;
 mod inspect;
@@ -40,6 +42,7 @@ use tokio::runtime::Runtime;
 pub use self::address::*;
 pub use self::api::{Answer, Api, WebSocket};
 pub use self::black_hole::{BlackHole, Direction};
+pub use self::browser::Browser;
 pub use self::certificate::{Authority, Identity};
 pub use self::gateway::{BINARY_VARIABLE, Gateway, gateway_binary};
 pub use self::host::Host;

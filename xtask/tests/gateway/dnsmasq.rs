@@ -10,17 +10,6 @@ use crate::support::warm_up;
 const LISTEN: &str = "listen: '127.0.0.1:1053'";
 const TO_GATEWAY: &str = "no-resolv\nserver=127.0.0.1#1053";
 
-/// On every address's port 53, as on OpenWrt. It knows `printer.lan`.
-fn dnsmasq(lab: &Lab, host: &Host, settings: &str) -> Process {
-    let printer = on_lan(50).v4;
-    let usual = "keep-in-foreground\nlog-facility=-\nuser=root\ngroup=root\npid-file\nno-hosts";
-    let text = format!("{usual}\nlocal=/lan/\nhost-record=printer.lan,{printer}\n{settings}\n");
-    let file = lab.write(&format!("dnsmasq-{}.conf", fastrand::u32(..)), text);
-    let process = host.spawn("dnsmasq", &[&format!("--conf-file={}", file.display())]);
-    process.wait_log("started");
-    process
-}
-
 fn curl(lab: &Lab, name: &str) -> Route {
     let page = lab.lan.sh(&format!(
         "curl -4 -sS --noproxy '*' http://{name}:{}/",
@@ -36,7 +25,7 @@ fn household(keys: &str, more: &str, settings: &str) -> (Lab, Server, Gateway, P
     names.set("www.direct.example", ORIGIN_B);
     let yaml = with_dns(server.node(), &format!("{}, {keys}", nameserver()));
     let gateway = lab.gateway(&(yaml + more));
-    let dnsmasq = dnsmasq(&lab, &lab.router, settings);
+    let dnsmasq = lab.dnsmasq(&lab.router, settings);
     lab.lan
         .sh(&format!("echo nameserver {} > /etc/resolv.conf", ROUTER.v4));
     warm_up(&lab, &gateway);
@@ -106,7 +95,7 @@ fn a_nodes_name_resolves_when_the_system_forwards_to_us() {
     let lab = Lab::new();
     let (server, names) = (lab.server(), lab.name_server());
     names.set("node.example", server.address());
-    let _dnsmasq = dnsmasq(&lab, &lab.router, TO_GATEWAY);
+    let _dnsmasq = lab.dnsmasq(&lab.router, TO_GATEWAY);
     lab.router
         .sh("echo nameserver 127.0.0.1 > /etc/resolv.conf");
     let node = server.node().set("server", "node.example");
@@ -123,7 +112,7 @@ fn a_nodes_name_resolves_when_the_system_forwards_to_us() {
 fn a_forwarder_on_the_lan_can_be_our_server() {
     let lab = Lab::new();
     let (server, names) = (lab.server(), lab.name_server());
-    let _dnsmasq = dnsmasq(&lab, &lab.lan, "");
+    let _dnsmasq = lab.dnsmasq(&lab.lan, "");
     let gateway = lab.gateway(&with_dns(
         server.node(),
         &format!("nameserver: {}, {LISTEN}", CLIENT.v4),
@@ -143,7 +132,7 @@ fn a_forwarder_on_the_lan_can_be_our_server() {
 fn a_forwarding_loop_fails_at_once_and_is_named() {
     let lab = Lab::new();
     let server = lab.server();
-    let _dnsmasq = dnsmasq(&lab, &lab.router, TO_GATEWAY);
+    let _dnsmasq = lab.dnsmasq(&lab.router, TO_GATEWAY);
     let to = |upstream| {
         with_dns(
             server.node(),
@@ -181,7 +170,7 @@ fn large_answers_come_whole_or_marked_as_truncated() {
             writeln!(settings, "host-record={names},{},60", far(host).v4).unwrap();
         }
     }
-    let _dnsmasq = dnsmasq(&lab, &lab.internet, &settings);
+    let _dnsmasq = lab.dnsmasq(&lab.internet, &settings);
     let _gateway = lab.gateway(&with_dns(server.node(), &nameserver()));
     for zone in ["direct", "proxied"] {
         for (label, options, expected) in [

@@ -10,7 +10,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
-use crate::lab::{Host, Process, patience, wait_for};
+use super::{Host, Process, patience, wait_for};
 
 /// Chromium reads orders on descriptor 3 and answers on 4. It has no sandbox to offer root.
 /// No name resolves, so that neither it nor the page looks for anything but the gateway.
