@@ -28,6 +28,7 @@ pub fn run(args: &Args) -> Result<()> {
     if args.install {
         return test_installed(args);
     }
+    shell::require(&[lab::Browser::PROGRAM])?;
     let binary = args.subject.prepare(false)?;
     let mut units = cargo_test(&["anytls-common", "anytls-userspace"]);
     let units = shell::run(units.args(["--", "--include-ignored"]).args(&args.names));

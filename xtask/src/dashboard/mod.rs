@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    shell::require(&[("chromium", "chromium"), ("unzip", "unzip")])?;
+    shell::require(&[Browser::PROGRAM, ("unzip", "unzip")])?;
     let binary = args.subject.prepare_as_root(false)?;
     let shots = shell::target_dir().join("dashboard");
     std::fs::create_dir_all(&shots)?;
@@ -90,7 +90,9 @@ fn drive(lab: &Lab, shots: &Path) -> Result<()> {
     let api = api.with(&format!("Authorization: Bearer {SECRET}"));
     let page = |name: &str| format!("http://{host}:{PORT}/ui/#/{name}");
     let shot = |name: &str| shots.join(name).with_extension("png");
-    let mut browser = Browser::open(&lab.lan, &lab.dir().join("profile"))?;
+    // Neither Chromium nor the page is to look for anything but the gateway.
+    let no_names = format!("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {host}");
+    let mut browser = Browser::open(&lab.lan, &lab.dir().join("profile"), &[&no_names])?;
 
     println!("it logs in, and shows the nodes");
     browser.visit(&page(&format!(

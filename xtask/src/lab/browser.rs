@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
@@ -11,12 +12,13 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 
 use super::{Host, Process, patience, wait_for};
+use crate::shell;
 
-/// Chromium reads orders on descriptor 3 and answers on 4. It has no sandbox to offer root.
-/// No name resolves, so that neither it nor the page looks for anything but the gateway.
+/// Chromium reads orders on descriptor 3 and answers on 4. It has no sandbox to offer root, as
+/// which every lab runs.
 const LAUNCH: &str = "exec chromium --headless --no-sandbox --disable-gpu --lang=en-US \
-    --host-resolver-rules='MAP * ~NOTFOUND, EXCLUDE 192.0.2.1' --disable-background-networking \
-    --window-size=1400,900 --remote-debugging-pipe --user-data-dir=\"$1\" 3<&0 4>&0";
+    --no-first-run --disable-background-networking --disable-component-update --disable-sync \
+    --window-size=1400,900 --remote-debugging-pipe --user-data-dir=\"$0\" \"$@\" 3<&0 4>&0";
 
 pub struct Browser {
     _process: Process,
@@ -28,11 +30,15 @@ pub struct Browser {
 }
 
 impl Browser {
-    pub fn open(host: &Host, profile: &Path) -> Result<Self> {
+    /// With its Debian package.
+    pub const PROGRAM: (&str, &str) = ("chromium", "chromium");
+
+    pub fn open(host: &Host, profile: &Path, flags: &[&str]) -> Result<Self> {
+        shell::require(&[Self::PROGRAM])?;
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(patience() * 4))?;
         let mut command = host.command("sh");
-        command.args(["-c", LAUNCH, "sh"]).arg(profile);
+        command.args(["-c", LAUNCH]).arg(profile).args(flags);
         let mut browser = Self {
             _process: Process::spawn_with_input(command, OwnedFd::from(theirs).into()),
             pipe: BufReader::new(ours),
@@ -49,6 +55,23 @@ impl Browser {
 
     pub fn visit(&mut self, url: &str) -> Result<()> {
         self.order("Page.navigate", &json!({"url": url})).map(drop)
+    }
+
+    /// Loads a page and returns its text. Fails if the site has not answered within `limit`.
+    pub fn text_of(&mut self, url: &str, limit: Duration) -> Result<String> {
+        self.pipe.get_ref().set_read_timeout(Some(limit))?;
+        let outcome = self.order("Page.navigate", &json!({"url": url}));
+        self.pipe.get_ref().set_read_timeout(Some(patience() * 4))?;
+        let error = &outcome.context("no answer in time")?["errorText"];
+        ensure!(error.is_null(), "{url}: {error}");
+        let is_loaded = format!(
+            "location.href == {} && document.readyState == 'complete'",
+            json!(url)
+        );
+        let script = format!("{is_loaded} && document.body.innerText");
+        Ok(wait_for(url, || {
+            Some(self.evaluate(&script).ok()?.as_str()?.to_owned())
+        }))
     }
 
     pub fn evaluate(&mut self, script: &str) -> Result<Value> {

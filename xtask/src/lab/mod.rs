@@ -17,6 +17,7 @@ mod delay;
 mod dnsmasq;
 mod gateway;
 mod host;
+mod household;
 mod inspect;
 mod name_server;
 mod node;
@@ -30,6 +31,7 @@ pub mod tools;
 mod traffic;
 mod tun;
 mod wait;
+mod website;
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -46,6 +48,9 @@ pub use self::browser::Browser;
 pub use self::certificate::{Authority, Identity};
 pub use self::gateway::{BINARY_VARIABLE, Gateway, gateway_binary};
 pub use self::host::Host;
+pub use self::household::{
+    BLOCKED_SITE, FALSE_ADDRESS, HOME_SITE, Household, NODE_ADDRESS, TEMPLATE,
+};
 pub use self::name_server::{Heard, NAME_SERVER_NAME, NameServer, dns_query};
 pub use self::node::{NODE_NAME, NODE_PORT, Node, PASSWORD, config};
 pub use self::origin::{GREETING, Origins, Service};
@@ -55,6 +60,7 @@ pub use self::server::{Behaviour, DEFAULT_PADDING, Greeting, Refusal, Server, Se
 pub use self::traffic::{Corrupt, Route, echo_on, receive, udp_echo_on};
 pub use self::tun::Tun;
 pub use self::wait::{patience, stretch, wait_for, wait_until, wait_within};
+pub use self::website::Website;
 
 pub struct Lab {
     pub lan: Host,

@@ -213,7 +213,7 @@ impl Drop for PeerGateway {
     }
 }
 
-fn wait_listening(process: &Process, host: &Host, filter: &str) {
+pub(super) fn wait_listening(process: &Process, host: &Host, filter: &str) {
     wait_until("a peer to listen", || {
         assert_eq!(process.exit_status(), None, "the peer ended");
         !host.ss(filter).is_empty()
