@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::peer::Peer;
+use super::server_info::ServerInfo;
 use super::session::{Event, Handle, Owner, Session};
 use super::transport::{TlsConnector, Transport};
 use crate::config::Node;
@@ -48,24 +48,24 @@ pub async fn examine(
     passed(Step::Connected(stream.peer_addr()?));
     let transport = connector.handshake(stream).await?;
     passed(Step::Secured);
-    let round_trip = converse(&Peer::new(node, counters), transport, passed).await?;
+    let round_trip = converse(&ServerInfo::new(node, counters), transport, passed).await?;
     Ok(round_trip.unwrap_or(connect_time))
 }
 
 async fn converse(
-    peer: &Peer,
+    server: &ServerInfo,
     transport: Box<dyn Transport>,
     mut passed: impl FnMut(Step),
 ) -> Result<Option<Duration>, Error> {
     let handle = Handle::new(0, transport.socket());
     let (answers, mut answered) = mpsc::channel(1);
     let listener = Listener(answers);
-    let mut session = Session::new(peer, &handle, &listener, transport, SILENCE / 2);
+    let mut session = Session::new(server, &handle, &listener, transport, SILENCE / 2);
     let script = async {
         answered.recv().await;
         passed(Step::Authenticated);
         let asked = Instant::now();
-        handle.order(|orders| orders.probe = true);
+        handle.order(|orders| orders.heartbeat = true);
         answered.recv().await;
         asked.elapsed()
     };

@@ -3,8 +3,8 @@
 mod closing;
 mod datagrams;
 mod examine;
-mod peer;
 mod pool;
+mod server_info;
 mod session;
 mod stream_flow;
 #[cfg(test)]

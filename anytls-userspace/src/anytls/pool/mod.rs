@@ -2,7 +2,7 @@
 
 mod backoff;
 mod demand;
-mod record;
+mod history;
 mod report;
 #[cfg(test)]
 mod simulation;
@@ -22,9 +22,8 @@ use state::Waiter;
 use tasks::Driver;
 
 use super::closing;
-use super::peer::Peer;
-use super::session::{Outcome, Ticket};
-use super::stream_flow::StreamFlow;
+use super::server_info::ServerInfo;
+use super::session::{Outcome, Submission};
 use super::transport::Connector;
 use crate::config::Node;
 use crate::flow::{Error, Failure, Flow};
@@ -52,21 +51,21 @@ pub enum Patience {
 impl Pool {
     pub fn new(node: Arc<Node>, connector: Arc<dyn Connector>, counters: Arc<Counters>) -> Self {
         let counted = counters.pools.hold(1);
-        let peer = Arc::new(Peer::new(node, counters));
+        let server = Arc::new(ServerInfo::new(node, counters));
         Self {
-            driver: Arc::new(Driver::new(peer, connector)),
+            driver: Arc::new(Driver::new(server, connector)),
             _counted: counted,
         }
     }
 
     pub fn node(&self) -> &Arc<Node> {
-        &self.driver.peer.node
+        &self.driver.server.node
     }
 
     /// Gives a round trip to go by until a session has measured one.
     pub fn expect_round_trip(&self, round_trip: Duration) {
         self.driver
-            .peer
+            .server
             .learned
             .lock()
             .round_trip
@@ -74,25 +73,28 @@ impl Pool {
     }
 
     /// Carries a flow until it ends. Dropping the future cuts the flow and frees all that it held.
-    pub async fn relay(&self, flow: Flow, patience: Patience) -> Result<(), Failure> {
-        let peer = &self.driver.peer;
-        if flow.is_udp() && !peer.node.udp {
-            return Err(Failure::undelivered(Error::NoUdp, flow));
+    pub async fn relay(&self, mut flow: Flow, patience: Patience) -> Result<(), Failure> {
+        let server = &self.driver.server;
+        if matches!(flow.destination, Destination::Udp(_)) && !server.node.udp {
+            return Err(Failure {
+                error: Error::NoUdp,
+                undelivered: Some(flow),
+            });
         }
         let mut flow = StreamFlow::new(flow, &peer.counters);
         let has_alternative = patience == Patience::Brief;
         let limit = if has_alternative {
-            peer.patience() * 2
+            server.patience() * 2
         } else {
             WAIT_LIMIT
         };
         let mut deadline = Instant::now() + limit;
         let mut retries = 0;
-        peer.counters.streams.add(1);
+        server.counters.streams.add(1);
         let (error, undelivered) = loop {
             let (reply, outcome) = oneshot::channel();
             let waiter = Waiter {
-                ticket: Ticket {
+                submission: Submission {
                     flow,
                     reply,
                     retries,
@@ -126,23 +128,31 @@ impl Pool {
                     }
                     let refused = matches!(error, Error::Password | Error::Alert(_));
                     let hopeless =
-                        refused && (has_alternative || self.driver.shared.lock().state.is_down());
+                        refused && (has_alternative || self.driver.state.lock().is_down());
                     if retries == MAX_RETRIES || now >= deadline || hopeless {
                         break (error, Some(back));
                     }
                     (flow, retries) = (back, retries + 1);
-                    peer.counters.stream_retries.add(1);
+                    server.counters.stream_retries.add(1);
                 }
             }
         };
         if !matches!(error, Error::Client(_) | Error::NoReply | Error::Retired) {
-            peer.counters.stream_failures.count(error.cause());
+            server.counters.stream_failures.count(error.cause());
         }
         let undelivered = undelivered.and_then(StreamFlow::into_flow);
         Err(Failure { error, undelivered })
     }
 
-    /// Retires the sessions whose address or route has changed, and doubts the rest.
+    pub fn report(&self) -> NodeReport {
+        self.driver.state.lock().report()
+    }
+
+    pub fn sessions(&self) -> Vec<SessionReport> {
+        self.driver.state.lock().session_reports(Instant::now())
+    }
+
+    /// Retires the sessions whose address or route has changed, and makes the rest suspect.
     pub fn network_changed(&self) {
         self.driver.update(|state, _| {
             state.recheck_paths(|socket| self.driver.connector.check_path(socket));
@@ -169,8 +179,8 @@ impl Pool {
 
     fn abort(&self) {
         self.retire();
-        for member in self.driver.shared.lock().state.members.values() {
-            member
+        for session in self.driver.state.lock().sessions.values() {
+            session
                 .handle
                 .order(|orders| orders.abort = Some(Error::Retired));
         }
@@ -206,7 +216,7 @@ impl Drop for Pending<'_> {
             self.driver.update(|state, _| {
                 state
                     .waiters
-                    .retain(|waiter| !waiter.ticket.reply.is_closed());
+                    .retain(|waiter| !waiter.submission.reply.is_closed());
             });
         }
     }

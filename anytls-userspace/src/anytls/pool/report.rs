@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Pool;
-use super::state::Stage;
+use super::state::{PoolState, Stage};
 use crate::anytls::transport::SocketId;
 use crate::flow::Error;
 
@@ -42,44 +41,41 @@ pub struct SessionReport {
     pub socket: SocketId,
 }
 
-impl Pool {
+impl PoolState {
     pub fn report(&self) -> NodeReport {
-        let peer = &self.driver.peer;
-        let round_trip = peer.learned.lock().round_trip;
-        let state = &self.driver.shared.lock().state;
+        let server = &self.server;
+        let round_trip = server.learned.lock().round_trip;
         NodeReport {
-            name: peer.node.name.clone(),
-            sessions: state.members.len(),
-            idle_sessions: state.idle.len(),
-            streams: state.streams,
-            dials_in_flight: state.dialing,
-            waiting_flows: state.waiters.len(),
-            bytes_up: peer.bytes_up.get(),
-            bytes_down: peer.bytes_down.get(),
+            name: server.node.name.clone(),
+            sessions: self.sessions.len(),
+            idle_sessions: self.idle.len(),
+            streams: self.streams,
+            dials_in_flight: self.dialing,
+            waiting_flows: self.waiters.len(),
+            bytes_up: server.bytes_up.get(),
+            bytes_down: server.bytes_down.get(),
             round_trip,
-            last_success: state.record.last_success,
-            last_failure: state.record.last_failure.clone(),
-            down: state.is_down(),
-            retired: state.retired,
+            last_success: self.history.last_success,
+            last_failure: self.history.last_failure.clone(),
+            down: self.is_down(),
+            retired: self.retired,
         }
     }
 
-    pub fn sessions(&self) -> Vec<SessionReport> {
-        let now = Instant::now();
-        let state = &self.driver.shared.lock().state;
-        let reports = state.members.values().map(|member| SessionReport {
-            id: member.handle.id,
-            node: self.node().name.clone(),
-            state: match member.stage {
+    pub fn session_reports(&self, now: Instant) -> Vec<SessionReport> {
+        let reports = self.sessions.values().map(|session| SessionReport {
+            id: session.handle.id,
+            node: self.server.node.name.clone(),
+            state: match session.stage {
                 Stage::Idle { .. } => "idle",
                 Stage::Active(_) => "active",
                 Stage::Closing => "closing",
             },
-            streams: member.streams,
-            bytes_up: member.handle.bytes_up.get(),
-            bytes_down: member.handle.bytes_down.get(),
-            quiet_for: member.handle.quiet_for(now),
-            socket: member.handle.socket,
+            streams: session.streams,
+            bytes_up: session.handle.bytes_up.get(),
+            bytes_down: session.handle.bytes_down.get(),
+            quiet_for: session.handle.quiet_for(now),
+            socket: session.handle.socket,
         });
         reports.collect()
     }

@@ -108,24 +108,24 @@ impl World {
     }
 
     fn check(&self) {
-        let (mut sessions, mut idle, mut streams, mut dials, mut waiting) = (0, 0, 0, 0, 0);
+        let (mut total, mut idle, mut streams, mut dials, mut waiting) = (0, 0, 0, 0, 0);
         for pool in &self.pools {
-            let state = &pool.driver.shared.lock().state;
-            assert!(state.members.len() + state.dialing <= pool.node().pool.max_sessions);
-            for (id, member) in &state.members {
+            let state = &pool.driver.state.lock();
+            assert!(state.sessions.len() + state.dialing <= pool.node().pool.max_sessions);
+            for (id, session) in &state.sessions {
                 let listed = state.idle.iter().filter(|idle| *idle == id).count();
-                match member.stage {
+                match session.stage {
                     Stage::Idle { .. } => {
-                        assert_eq!((member.streams, listed, state.retired), (0, 1, false));
+                        assert_eq!((session.streams, listed, state.retired), (0, 1, false));
                     }
                     Stage::Active(_) => assert!(
-                        (1..=MAX_STREAMS).contains(&member.streams)
+                        (1..=MAX_STREAMS).contains(&session.streams)
                             && listed == 0
                             && !state.retired
                     ),
                     Stage::Closing => assert_eq!(listed, 0),
                 }
-                streams += member.streams;
+                streams += session.streams;
             }
             let now = tokio::time::Instant::now();
             assert!(
@@ -134,13 +134,13 @@ impl World {
                     .iter()
                     .all(|waiter| waiter.deadline + Duration::from_millis(2) > now)
             );
-            sessions += state.members.len();
+            total += state.sessions.len();
             idle += state.idle.len();
             dials += state.dialing;
             waiting += state.waiters.len();
         }
         let counted = self.counters.snapshot();
-        let expected = [self.pools.len(), sessions, idle, streams, dials].map(|count| count as u64);
+        let expected = [self.pools.len(), total, idle, streams, dials].map(|count| count as u64);
         assert_eq!(
             [
                 counted.dialers,
@@ -151,7 +151,7 @@ impl World {
             ],
             expected
         );
-        assert_eq!(sessions, self.server.open());
+        assert_eq!(total, self.server.open());
         // Each flow's task holds its pool.
         let flows: usize = self
             .pools

@@ -1,4 +1,4 @@
-//! The tasks of a pool: one for each session, from its dial to its end, and one that keeps time.
+//! The tasks of a pool: one for each session, from its dial to its end, and one for its timer.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,36 +10,27 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::state::State;
-use crate::anytls::peer::Peer;
+use super::state::PoolState;
+use crate::anytls::server_info::ServerInfo;
 use crate::anytls::session::{Event, Handle, Owner, Session};
 use crate::anytls::transport::Connector;
 use crate::cores;
 use crate::flow::Error;
 
 pub struct Driver {
-    pub peer: Arc<Peer>,
+    pub server: Arc<ServerInfo>,
     pub connector: Arc<dyn Connector>,
-    pub shared: Mutex<Shared>,
+    pub state: Mutex<PoolState>,
     pub tasks: TaskTracker,
     pub stop_dials: CancellationToken,
     rearm: Notify,
 }
 
-pub struct Shared {
-    pub state: State,
-    /// When the timekeeper will wake; an unused node has none.
-    keeper: Option<Instant>,
-}
-
 impl Driver {
-    pub fn new(peer: Arc<Peer>, connector: Arc<dyn Connector>) -> Self {
+    pub fn new(server: Arc<ServerInfo>, connector: Arc<dyn Connector>) -> Self {
         Self {
-            shared: Mutex::new(Shared {
-                state: State::new(peer.clone()),
-                keeper: None,
-            }),
-            peer,
+            state: Mutex::new(PoolState::new(server.clone())),
+            server,
             connector,
             tasks: TaskTracker::new(),
             stop_dials: CancellationToken::new(),
@@ -48,26 +39,26 @@ impl Driver {
     }
 
     /// Changes the state, and starts whatever that calls for.
-    pub fn update(self: &Arc<Self>, change: impl FnOnce(&mut State, Instant)) {
+    pub fn update(self: &Arc<Self>, change: impl FnOnce(&mut PoolState, Instant)) {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let now = Instant::now();
-        let mut shared = self.shared.lock();
-        change(&mut shared.state, now);
-        let (dials, round) = (shared.state.settle(now), shared.state.round);
-        let mut start_keeper = false;
-        match (shared.state.next_wake(now), shared.keeper) {
-            (Some(wake), None) => (shared.keeper, start_keeper) = (Some(wake), true),
+        let mut state = self.state.lock();
+        change(&mut state, now);
+        let (dials, round) = (state.settle(now), state.round);
+        let mut start_timer = false;
+        match (state.next_wake(now), state.timer_at) {
+            (Some(wake), None) => (state.timer_at, start_timer) = (Some(wake), true),
             (wake, Some(armed)) if wake.is_none_or(|wake| wake < armed) => {
-                shared.keeper = Some(wake.unwrap_or(now));
+                state.timer_at = Some(wake.unwrap_or(now));
                 self.rearm.notify_one();
             }
             _ => {}
         }
         // A runtime that is shutting down drops new tasks at once, and a slot's drop takes the lock.
-        drop(shared);
+        drop(state);
 
-        if start_keeper {
-            cores::spawn(self.tasks.track_future(self.clone().keep_time()));
+        if start_timer {
+            cores::spawn(self.tasks.track_future(self.clone().run_timer()));
         }
         for _ in 0..dials {
             let id = NEXT_ID.fetch_add(1, Relaxed);
@@ -81,15 +72,15 @@ impl Driver {
         }
     }
 
-    async fn keep_time(self: Arc<Self>) {
+    async fn run_timer(self: Arc<Self>) {
         loop {
             let now = Instant::now();
             self.update(|_, _| {});
             let wake = {
-                let mut shared = self.shared.lock();
+                let mut state = self.state.lock();
                 // `now` is from before the update, so a wait that ended during it is not missed.
-                shared.keeper = shared.state.next_wake(now);
-                shared.keeper
+                state.timer_at = state.next_wake(now);
+                state.timer_at
             };
             let Some(wake) = wake else { return };
             let _ = timeout_at(wake, self.rearm.notified()).await;
@@ -108,7 +99,7 @@ struct Slot {
 impl Slot {
     async fn fill(mut self) {
         let driver = self.driver.clone();
-        driver.peer.counters.dials.add(1);
+        driver.server.counters.dials.add(1);
         let began = Instant::now();
         let dialled = driver
             .stop_dials
@@ -119,18 +110,18 @@ impl Slot {
             Err(error) => return self.release(Some(&error)),
         };
 
-        driver.peer.counters.dial_time.observe(began.elapsed());
+        driver.server.counters.dial_time.observe(began.elapsed());
         let handle = Arc::new(Handle::new(self.id, transport.socket()));
         driver.update(|state, now| state.join(now, handle.clone()));
-        let mut session = Session::new(&driver.peer, &handle, &self, transport, began.elapsed());
+        let mut session = Session::new(&driver.server, &handle, &self, transport, began.elapsed());
         let ended = session.run().await;
-        // The pool hears first, so that the flows which come back find it already wary.
+        // The pool is told first, so that the flows which come back avoid the suspect siblings.
         driver.update(|state, now| state.leave(now, self.id, self.round, ended.as_ref().err()));
         let error = ended.err().unwrap_or(Error::Closed);
         session.abandon(&error);
         self.released = true;
-        for ticket in handle.unopened() {
-            ticket.hand_back(error.clone());
+        for submission in handle.unopened() {
+            submission.hand_back(error.clone());
         }
     }
 

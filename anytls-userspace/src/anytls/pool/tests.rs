@@ -185,7 +185,7 @@ async fn a_flow_with_an_alternative_comes_back_quickly() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_dead_session_gets_its_siblings_probed() {
+async fn one_dead_session_makes_its_siblings_suspect() {
     let rig = Rig::new(|_| {});
     rig.warm_up().await;
     let beats = || {

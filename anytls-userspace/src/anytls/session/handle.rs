@@ -16,8 +16,8 @@ use crate::flow::{Endpoint, Error};
 use crate::stats::Total;
 
 /// A flow, and the way back to the task that waits for its end.
-pub struct Ticket {
-    pub flow: StreamFlow,
+pub struct Submission {
+    pub flow: Flow,
     /// Dropping the receiver cancels the flow.
     pub reply: oneshot::Sender<Outcome>,
     /// How many sessions have handed this flow back.
@@ -38,7 +38,7 @@ pub enum Outcome {
     Failed(Error),
 }
 
-impl Ticket {
+impl Submission {
     pub fn hand_back(self, error: Error) {
         // With no one waiting, dropping the flow is all that is left to do.
         let _ = self.reply.send(Outcome::Undelivered(self.flow, error));
@@ -59,10 +59,10 @@ pub enum Event {
     Unsettled,
     /// An answer is late.
     Overdue,
-    /// A stream no longer needs its seat.
-    Vacated(Service),
-    /// A stream that had given up its seat needs it again.
-    Reseated,
+    /// A stream has ended or only lingers, so the session has room for another.
+    StreamReleased(Service),
+    /// More bytes have come for a lingering stream, which is active again.
+    StreamResumed,
     /// The session must take no more streams.
     Spent,
 }
@@ -82,8 +82,8 @@ pub trait Owner: Send + Sync {
 
 #[derive(Default)]
 pub struct Orders {
-    pub tickets: Vec<Ticket>,
-    pub probe: bool,
+    pub submissions: Vec<Submission>,
+    pub heartbeat: bool,
     /// End once the streams have.
     pub retire: bool,
     pub abort: Option<Error>,
@@ -139,9 +139,9 @@ impl Handle {
     }
 
     /// The flows that were sent to a session which has ended.
-    pub fn unopened(&self) -> Vec<Ticket> {
+    pub fn unopened(&self) -> Vec<Submission> {
         let (orders, _) = std::mem::take(&mut *self.mailbox.lock());
-        orders.unwrap_or_default().tickets
+        orders.unwrap_or_default().submissions
     }
 
     pub fn age(&self, now: Instant) -> Duration {

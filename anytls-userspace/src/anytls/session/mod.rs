@@ -2,7 +2,7 @@
 //! so no stream can cut a frame, and no byte crosses between tasks.
 
 mod handle;
-mod health;
+mod liveness;
 mod outbox;
 mod placement;
 mod receive;
@@ -21,37 +21,37 @@ use std::time::Duration;
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, Sleep, sleep_until};
 
-pub use handle::{Event, Handle, Outcome, Owner, Service, Ticket};
-pub use health::STALL_LIMIT;
-use health::{AUTHENTICATION_LIMIT, Health};
+pub use handle::{Event, Handle, Outcome, Owner, Service, Submission};
+pub use liveness::STALL_LIMIT;
+use liveness::{AUTHENTICATION_LIMIT, Liveness};
 use outbox::Outbox;
-use placement::Placement;
+use placement::{PERIOD, Placement};
 use stream::{End, Stream};
 
-use super::peer::Peer;
+use super::server_info::ServerInfo;
 use super::transport::Transport;
 use super::wire::frame::{Command, Decoder, MAX_PAYLOAD};
 use crate::flow::Error;
 use crate::flow::buffer::{self, BatchSize, MAX_BATCH};
 
-const MAX_GUESTS: usize = 256;
-/// Keeps stream ids and probe numbers far from wrapping.
+const MAX_LINGERING: usize = 256;
+/// Keeps stream ids and heartbeat numbers far from wrapping.
 const LAST_ID: u32 = 1 << 30;
 /// Bytes that one turn of the loop counts as, so that a trickle also yields to other tasks.
 const TURN_COST: usize = 8 * 1024;
 
 pub struct Session<'a> {
-    peer: &'a Peer,
+    server: &'a ServerInfo,
     handle: &'a Handle,
     owner: &'a dyn Owner,
     transport: Box<dyn Transport>,
     decoder: Decoder,
     outbox: Outbox,
-    health: Health,
+    liveness: Liveness,
     streams: Vec<Stream>,
-    /// Streams whose client has closed and most likely wants no more, oldest first. They have
-    /// given up their seats, so the session serves the next flow while they linger.
-    guests: VecDeque<Stream>,
+    /// Streams whose client has closed and most likely wants no more, oldest first. The pool no
+    /// longer counts them, so the session serves the next flow while they linger.
+    lingering: VecDeque<Stream>,
     last_id: u32,
     next_uploader: usize,
     receive_size: BatchSize,
@@ -80,25 +80,25 @@ enum Doubt {
 
 impl<'a> Session<'a> {
     pub fn new(
-        peer: &'a Peer,
+        server: &'a ServerInfo,
         handle: &'a Handle,
         owner: &'a dyn Owner,
         transport: Box<dyn Transport>,
         setup: Duration,
     ) -> Self {
         let now = Instant::now();
-        let patience = peer.patience_after(setup);
-        let version = peer.learned.lock().version;
+        let patience = server.patience_after(setup);
+        let version = server.learned.lock().version;
         Self {
-            peer,
+            server,
             handle,
             owner,
             transport,
             decoder: Decoder::default(),
-            outbox: Outbox::new(peer),
-            health: Health::new(now, version, patience),
+            outbox: Outbox::new(server),
+            liveness: Liveness::new(now, version, patience),
             streams: Vec::new(),
-            guests: VecDeque::new(),
+            lingering: VecDeque::new(),
             last_id: 0,
             next_uploader: 0,
             receive_size: BatchSize::default(),
@@ -134,10 +134,19 @@ impl<'a> Session<'a> {
 
     /// Cuts the streams of a failed session, or hands them back to be tried elsewhere.
     pub fn abandon(self, error: &Error) {
-        for mut stream in self.streams.into_iter().chain(self.guests) {
+        for mut stream in self.streams.into_iter().chain(self.lingering) {
             stream.end(End::Abandoned(error.clone()));
             stream.conclude();
         }
+    }
+
+    async fn relocate(&mut self) {
+        if !self.placement.switch_thread().await {
+            return;
+        }
+        self.timer.set(sleep_until(self.timer.deadline()));
+        self.transport.follow_task();
+        self.streams.iter_mut().for_each(Stream::follow_task);
     }
 
     fn is_young(&self) -> bool {
@@ -151,13 +160,13 @@ impl<'a> Session<'a> {
             self.take_orders(cx)?;
             let unblocked = self.tend_streams(cx);
             let received = if self.paused { 0 } else { self.receive(cx)? };
-            self.follow_health();
+            self.follow_liveness();
             let sent = self.send(cx)?;
             let swept = self.sweep();
 
             if self.is_done() && (self.outbox.is_empty() || (sent == 0 && !swept)) {
                 self.transport.close(cx);
-                let never_spoke = self.health.is_presumed() && !self.is_young();
+                let never_spoke = self.liveness.is_presumed() && !self.is_young();
                 return Poll::Ready(if never_spoke {
                     Err(Error::AuthenticationTimeout)
                 } else {
@@ -165,7 +174,7 @@ impl<'a> Session<'a> {
                 });
             }
             if received + sent > 0 || unblocked {
-                self.trim_at.get_or_insert(self.now + timers::TRIM_AFTER);
+                self.trim_at.get_or_insert(self.now + PERIOD);
                 self.placement.record(received + sent);
             } else if !swept && !self.placement.is_due() && !self.run_timers(cx)? {
                 return Poll::Pending;
@@ -179,8 +188,8 @@ impl<'a> Session<'a> {
 
     fn is_done(&self) -> bool {
         self.streams.is_empty()
-            && self.guests.is_empty()
-            && (self.retired || self.health.is_presumed())
+            && self.lingering.is_empty()
+            && (self.retired || self.liveness.is_presumed())
     }
 
     fn take_orders(&mut self, cx: &Context<'_>) -> Result<(), Error> {
@@ -190,32 +199,32 @@ impl<'a> Session<'a> {
         if let Some(error) = orders.abort {
             // They go back once the pool knows that this session is gone.
             self.handle
-                .order(|kept| kept.tickets.extend(orders.tickets));
+                .order(|kept| kept.submissions.extend(orders.submissions));
             return Err(error);
         }
         self.retired |= orders.retire;
-        if orders.probe {
+        if orders.heartbeat {
             self.doubt.get_or_insert(Doubt::Asked);
             // Servers give up on a session if their echo cannot be written, as behind a download.
             let downloading =
-                !self.streams.is_empty() && self.health.heard_within(self.now, self.patience);
-            if !self.paused && !downloading && !self.health.is_waiting() {
-                self.probe();
+                !self.streams.is_empty() && self.liveness.heard_within(self.now, self.patience);
+            if !self.paused && !downloading && !self.liveness.is_waiting() {
+                self.heartbeat();
             }
         }
-        for ticket in orders.tickets {
-            self.open(ticket);
+        for submission in orders.submissions {
+            self.open(submission);
         }
         Ok(())
     }
 
-    fn probe(&mut self) -> u32 {
+    fn heartbeat(&mut self) -> u32 {
         if self.proven {
-            self.patience = self.peer.patience();
+            self.patience = self.server.patience();
         }
-        let (number, command) = self
-            .health
-            .probe(self.now, self.transport.sent(), self.patience);
+        let (number, command) =
+            self.liveness
+                .heartbeat(self.now, self.transport.sent(), self.patience);
         if let Some(command) = command {
             self.outbox.queue(
                 command,
@@ -226,16 +235,18 @@ impl<'a> Session<'a> {
         number
     }
 
-    fn open(&mut self, mut ticket: Ticket) {
-        self.dismiss_guests();
+    fn open(&mut self, mut submission: Submission) {
+        self.end_lingering();
         if self.streams.is_empty() {
             self.placement.start_afresh();
         } else if self.placement.is_away() {
-            ticket.flow.endpoint.follow_task();
+            submission.flow.endpoint.follow_task();
         }
-        let trusted =
-            ticket.retries == 0 && self.health.heard_within(self.now, self.peer.trust_window());
-        let probe = self.probe();
+        let trusted = submission.retries == 0
+            && self
+                .liveness
+                .heard_within(self.now, self.server.trust_window());
+        let heartbeat = self.heartbeat();
         self.last_id += 1;
         if self.last_id == LAST_ID {
             self.owner.report(Event::Spent);
@@ -244,20 +255,20 @@ impl<'a> Session<'a> {
         self.outbox.queue(
             Command::Psh,
             self.last_id,
-            &ticket.flow.destination.encode(),
+            &encode_destination(&submission.flow.destination),
         );
-        ticket
+        submission
             .flow
             .endpoint
-            .attached(&self.peer.node.name, self.handle.id);
+            .attached(&self.server.node.name, self.handle.id);
         self.handle.mark_used(self.now);
-        let budget = &self.peer.counters.buffered_bytes;
+        let budget = &self.server.counters.buffered_bytes;
         self.streams.reserve_exact(1);
         self.streams.push(Stream::new(
             self.last_id,
-            ticket,
+            submission,
             self.now,
-            probe,
+            heartbeat,
             trusted,
             budget,
         ));
@@ -272,7 +283,7 @@ impl<'a> Session<'a> {
             full |= stream.is_full(shared);
         }
         if self.paused {
-            self.health.excuse(self.now);
+            self.liveness.excuse(self.now);
         }
         let was_paused = std::mem::replace(&mut self.paused, full);
         if was_paused != full {
@@ -281,17 +292,17 @@ impl<'a> Session<'a> {
         was_paused && !full
     }
 
-    /// Passes on what [`Health`] has found to the streams and the owner.
-    fn follow_health(&mut self) {
+    /// Passes on what [`Liveness`] has found to the streams and the owner.
+    fn follow_liveness(&mut self) {
         for stream in &mut self.streams {
-            stream.confirm_if(|probe| self.health.is_answered(probe));
+            stream.confirm_if(|heartbeat| self.liveness.is_answered(heartbeat));
         }
-        if self.health.is_overdue() {
+        if self.liveness.is_overdue() {
             if self.doubt.replace(Doubt::Overdue) != Some(Doubt::Overdue) {
                 self.owner.report(Event::Overdue);
             }
-        } else if !self.health.is_waiting()
-            && !self.health.is_presumed()
+        } else if !self.liveness.is_waiting()
+            && !self.liveness.is_presumed()
             && self.doubt.take().is_some()
         {
             self.owner.report(Event::Answered);
@@ -305,7 +316,7 @@ impl<'a> Session<'a> {
             return Ok(0);
         }
         buffer::with_plain(|scratch| {
-            let limit = self.send_size.get(&self.peer.counters.buffered_bytes);
+            let limit = self.send_size.get(&self.server.counters.buffered_bytes);
             let turn = if self.streams.len() > 1 {
                 MAX_PAYLOAD
             } else {
@@ -322,13 +333,14 @@ impl<'a> Session<'a> {
                 return Ok(0);
             }
             self.outbox
-                .send(cx, &mut *self.transport, self.peer, &batch)?;
-            self.health.sent(self.transport.sent(), batch.payload() > 0);
+                .send(cx, &mut *self.transport, self.server, &batch)?;
+            self.liveness
+                .sent(self.transport.sent(), batch.payload() > 0);
             if batch.payload() > 0 {
                 for total in [
                     &self.handle.bytes_up,
-                    &self.peer.bytes_up,
-                    &self.peer.counters.bytes_up,
+                    &self.server.bytes_up,
+                    &self.server.counters.bytes_up,
                 ] {
                     total.add(batch.payload());
                 }
@@ -344,16 +356,19 @@ impl<'a> Session<'a> {
     fn sweep(&mut self) -> bool {
         let before = self.streams.len();
         loop {
-            let takes_guests = self.proven && self.guests.len() < MAX_GUESTS;
+            let may_linger = self.proven && self.lingering.len() < MAX_LINGERING;
             let leaves = |stream: &Stream| {
-                stream.ending().is_some() || (takes_guests && stream.lingering_since().is_some())
+                stream.ending().is_some() || (may_linger && stream.lingering_since().is_some())
             };
             let Some(index) = self.streams.iter().position(leaves) else {
                 return self.streams.len() < before;
             };
             let stream = self.streams.swap_remove(index);
             let service = stream.service();
-            self.peer.counters.udp_dropped.add(stream.lost_datagrams());
+            self.server
+                .counters
+                .udp_dropped
+                .add(stream.lost_datagrams());
             match stream.ending() {
                 None | Some(End::ByServer) => {}
                 Some(End::Quiet | End::Failed(Error::Refused(_))) => {
@@ -364,14 +379,14 @@ impl<'a> Session<'a> {
                     self.unsettle();
                 }
             }
-            if self.health.is_presumed() {
+            if self.liveness.is_presumed() {
                 self.owner.report(Event::Spent);
             }
-            self.owner.report(Event::Vacated(service));
+            self.owner.report(Event::StreamReleased(service));
             if stream.ending().is_some() {
                 stream.conclude();
             } else {
-                self.guests.push_back(stream);
+                self.lingering.push_back(stream);
             }
         }
     }
@@ -379,7 +394,7 @@ impl<'a> Session<'a> {
     /// Keeps new flows away until the server has got past a stream that was cut short.
     fn unsettle(&mut self) {
         if self.streams.is_empty() {
-            self.probe();
+            self.heartbeat();
             if self.doubt.is_none() {
                 self.doubt = Some(Doubt::Asked);
                 self.owner.report(Event::Unsettled);
@@ -387,8 +402,8 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn take_guest(&mut self, id: u32) -> Option<Stream> {
-        self.guests
-            .remove(self.guests.iter().rposition(|guest| guest.id == id)?)
+    fn take_lingering(&mut self, id: u32) -> Option<Stream> {
+        self.lingering
+            .remove(self.lingering.iter().rposition(|stream| stream.id == id)?)
     }
 }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::ReadBuf;
 
-use crate::anytls::peer::Peer;
+use crate::anytls::server_info::ServerInfo;
 use crate::anytls::transport::Transport;
 use crate::anytls::wire::frame::{self, Command, HEADER, MAX_PAYLOAD};
 use crate::anytls::wire::settings;
@@ -25,11 +25,11 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(peer: &Peer) -> Self {
-        let scheme = peer.scheme();
-        let password = peer.node.password.expose();
+    pub fn new(server: &ServerInfo) -> Self {
+        let scheme = server.scheme();
+        let password = server.node.password.expose();
         let mut control = Vec::with_capacity(KEPT_CAPACITY);
-        settings::encode_settings(&mut control, &peer.node.client_metadata, &scheme);
+        settings::encode_settings(&mut control, &server.node.client_metadata, &scheme);
         let authentication = settings::authentication(password, &scheme, &mut fastrand::Rng::new());
         Self {
             authentication: Some(authentication),
@@ -74,7 +74,7 @@ impl Outbox {
         &mut self,
         cx: &mut Context<'_>,
         transport: &mut dyn Transport,
-        peer: &Peer,
+        server: &ServerInfo,
         batch: &Batch<'_>,
     ) -> Result<(), Error> {
         if let Some(message) = self.authentication.take() {
@@ -82,7 +82,7 @@ impl Outbox {
         }
         let bytes = &batch.buffer[..batch.filled];
         if let Some(packet) = self.packet.take() {
-            let scheme = peer.scheme();
+            let scheme = server.scheme();
             if !scheme.ends_by(packet) {
                 self.packet = Some(packet + 1);
                 let mut rng = fastrand::Rng::new();

@@ -1,9 +1,12 @@
 //! Which thread a session runs on: a busy one gets a core, and a quiet one goes back home.
 
-use super::Session;
+use std::time::Duration;
+
 use crate::cores::{self, Away};
 
-/// Bytes in about a second at which a move has paid for itself, and below which it is undone.
+/// The time over which bytes are counted. Empty buffers are kept as long, for the next burst.
+pub const PERIOD: Duration = Duration::from_secs(1);
+/// Bytes in a period at which a move has paid for itself, and below which it is undone.
 const BUSY: usize = 1024 * 1024;
 const QUIET: usize = 128 * 1024;
 
@@ -38,24 +41,15 @@ impl Placement {
     pub fn start_afresh(&mut self) {
         (self.moved, self.due) = (0, self.is_away());
     }
-}
 
-impl Session<'_> {
-    pub(super) async fn relocate(&mut self) {
-        self.placement.due = false;
-        if let Some(away) = self.placement.away.take() {
+    /// Moves the calling task to a bulk thread, or back. Returns whether its thread has changed.
+    pub async fn switch_thread(&mut self) -> bool {
+        self.due = false;
+        if let Some(away) = self.away.take() {
             cores::return_home(away).await;
-        } else {
-            self.placement.away = cores::leave_home().await;
-            if !self.placement.is_away() {
-                return;
-            }
+            return true;
         }
-        self.timer
-            .set(tokio::time::sleep_until(self.timer.deadline()));
-        self.transport.follow_task();
-        for stream in &mut self.streams {
-            stream.follow_task();
-        }
+        self.away = cores::leave_home().await;
+        self.is_away()
     }
 }

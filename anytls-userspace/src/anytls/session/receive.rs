@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use super::Session;
 use super::handle::Event;
 use super::stream::{End, Stream};
-use crate::anytls::peer::Version;
+use crate::anytls::server_info::Version;
 use crate::anytls::wire::frame::{Command, Item};
 use crate::anytls::wire::padding::Scheme;
 use crate::anytls::wire::settings;
@@ -21,7 +21,7 @@ impl Session<'_> {
     /// Reads once, and acts on every frame that came. Returns how many bytes that was.
     pub(super) fn receive(&mut self, cx: &mut Context<'_>) -> Result<usize, Error> {
         buffer::with_plain(|scratch| {
-            let limit = self.receive_size.get(&self.peer.counters.buffered_bytes);
+            let limit = self.receive_size.get(&self.server.counters.buffered_bytes);
             let Poll::Ready(length) = self.transport.poll_receive(cx, scratch, limit)? else {
                 return Ok(0);
             };
@@ -30,7 +30,7 @@ impl Session<'_> {
             if !self.proven && input.starts_with(b"HTTP/") {
                 return Err(Error::Password);
             }
-            self.health.hear(self.now);
+            self.liveness.hear(self.now);
 
             let mut pieces = [IoSlice::new(&[]); MAX_PIECES];
             let (mut run_id, mut run_length, mut left_waiting) = (0, 0, false);
@@ -62,14 +62,14 @@ impl Session<'_> {
     /// Returns whether some of the bytes were left waiting.
     fn on_data(&mut self, cx: &mut Context<'_>, id: u32, pieces: &mut [IoSlice<'_>]) -> bool {
         self.on_stream_frame(id);
-        if self.seated(id).is_none() {
+        if self.active_stream(id).is_none() {
             return false;
         }
         let length = pieces.iter().map(|piece| piece.len()).sum();
         for total in [
             &self.handle.bytes_down,
-            &self.peer.bytes_down,
-            &self.peer.counters.bytes_down,
+            &self.server.bytes_down,
+            &self.server.counters.bytes_down,
         ] {
             total.add(length);
         }
@@ -84,16 +84,16 @@ impl Session<'_> {
                 self.on_stream_frame(id);
                 if let Some(stream) = self.streams.iter_mut().find(|stream| stream.id == id) {
                     stream.close_by_server(self.now, || {
-                        self.peer.learned.lock().reports_failed_dials
+                        self.server.learned.lock().reports_failed_dials
                     });
-                } else if let Some(mut guest) = self.take_guest(id) {
-                    guest.end(End::ByServer);
-                    guest.conclude();
+                } else if let Some(mut stream) = self.take_lingering(id) {
+                    stream.end(End::ByServer);
+                    stream.conclude();
                 }
             }
             Command::SynAck if !payload.is_empty() => {
-                self.peer.learned.lock().reports_failed_dials = true;
-                if let Some(stream) = self.seated(id) {
+                self.server.learned.lock().reports_failed_dials = true;
+                if let Some(stream) = self.active_stream(id) {
                     stream.end(End::Failed(Error::Refused(text::reason(payload))));
                 }
             }
@@ -102,8 +102,8 @@ impl Session<'_> {
                 self.outbox.check_bound()?;
             }
             Command::HeartResponse if self.proven => {
-                if let Some(round_trip) = self.health.answer(self.now, id) {
-                    self.peer.record_round_trip(round_trip);
+                if let Some(round_trip) = self.liveness.answer(self.now, id) {
+                    self.server.record_round_trip(round_trip);
                 }
             }
             Command::ServerSettings if !self.proven => {
@@ -115,7 +115,7 @@ impl Session<'_> {
             }
             Command::UpdatePaddingScheme => {
                 if let Some(scheme) = Scheme::parse(payload) {
-                    self.peer.learned.lock().scheme = Arc::new(scheme);
+                    self.server.learned.lock().scheme = Arc::new(scheme);
                 }
             }
             Command::Alert if !payload.is_empty() => {
@@ -126,17 +126,17 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// An open stream; if it was a guest, it takes its seat again.
-    fn seated(&mut self, id: u32) -> Option<&mut Stream> {
+    /// An open stream; if it was lingering, it becomes active again.
+    fn active_stream(&mut self, id: u32) -> Option<&mut Stream> {
         if !self.streams.iter().any(|stream| stream.id == id) {
-            let guest = self.take_guest(id)?;
-            self.streams.push(guest);
-            self.owner.report(Event::Reseated);
+            let stream = self.take_lingering(id)?;
+            self.streams.push(stream);
+            self.owner.report(Event::StreamResumed);
         }
         self.streams.iter_mut().find(|stream| stream.id == id)
     }
 
-    /// A later server would have sent its settings before any frame of a stream.
+    /// A server of version 2 would have sent its settings before any frame of a stream.
     fn on_stream_frame(&mut self, id: u32) {
         if !self.proven && (1..=self.last_id).contains(&id) {
             self.prove(Version::V1);
@@ -145,11 +145,11 @@ impl Session<'_> {
 
     fn prove(&mut self, version: Version) {
         self.proven = true;
-        self.peer.learned.lock().version = Some(version);
-        let round_trip = self.health.learn(self.now, version);
+        self.server.learned.lock().version = Some(version);
+        let round_trip = self.liveness.learn(self.now, version);
         // Version 1 first speaks when a target has, so its handshake is the better measure.
         let round_trip = round_trip.filter(|_| version == Version::V2);
-        self.peer
+        self.server
             .record_round_trip(round_trip.unwrap_or(self.setup / 2));
         self.owner.report(Event::Proven);
     }

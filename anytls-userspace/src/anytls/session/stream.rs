@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::handle::{Outcome, Service, Ticket};
-use super::health::STALL_LIMIT;
+use super::handle::{Outcome, Service, Submission};
+use super::liveness::STALL_LIMIT;
 use super::outbox::Batch;
 use crate::anytls::stream_flow::Destination;
 use crate::flow::Error;
@@ -34,10 +34,10 @@ const UNDIALLED_UPLOAD: usize = 64 * 1024;
 #[expect(clippy::struct_excessive_bools, reason = "each varies independently")]
 pub struct Stream {
     pub id: u32,
-    ticket: Ticket,
+    submission: Submission,
     opened: Instant,
-    /// The probe that went before SYN, until it is answered.
-    probe: Option<u32>,
+    /// The heartbeat that went before SYN, until it is answered.
+    heartbeat: Option<u32>,
     /// Bytes that must not be repeated may go out.
     cleared: bool,
     /// Every byte so far is in `flow.first`, and none that was sent matters.
@@ -79,7 +79,7 @@ pub enum End {
 
 /// What a stream's deadlines depend on in its session.
 #[derive(Clone, Copy)]
-pub struct Surroundings {
+pub struct SessionView {
     pub shared: bool,
     pub patience: Duration,
     pub progress: Instant,
@@ -89,18 +89,18 @@ pub struct Surroundings {
 impl Stream {
     pub fn new(
         id: u32,
-        ticket: Ticket,
+        submission: Submission,
         now: Instant,
-        probe: u32,
+        heartbeat: u32,
         trusted: bool,
         budget: &Gauge,
     ) -> Self {
         Self {
             id,
-            outstanding: !ticket.flow.first.is_empty(),
-            ticket,
+            outstanding: !submission.flow.first.is_empty(),
+            submission,
             opened: now,
-            probe: Some(probe),
+            heartbeat: Some(heartbeat),
             cleared: trusted,
             replayable: true,
             first_sent: 0,
@@ -114,7 +114,11 @@ impl Stream {
     }
 
     pub fn confirm_if(&mut self, is_answered: impl FnOnce(u32) -> bool) {
-        if self.probe.take_if(|probe| is_answered(*probe)).is_some() {
+        if self
+            .heartbeat
+            .take_if(|heartbeat| is_answered(*heartbeat))
+            .is_some()
+        {
             self.cleared = true;
         }
     }
@@ -124,7 +128,7 @@ impl Stream {
         if self.end.is_some() {
             return false;
         }
-        let flow = &mut self.ticket.flow;
+        let flow = &mut self.submission.flow;
         if self.first_sent < flow.first.len() {
             let repeatable =
                 flow.first.len() < MAX_FIRST && flow.endpoint.is_repeatable(&flow.first);
@@ -184,14 +188,14 @@ impl Stream {
         if self.end.is_some() {
             return false;
         }
-        (self.probe, self.cleared, self.replayable) = (None, true, false);
+        (self.heartbeat, self.cleared, self.replayable) = (None, true, false);
         (self.replied, self.outstanding) = (true, false);
         if self.input != Input::Open {
             self.input = Input::Settling { ended: now };
         }
         if self.backlog.is_empty() {
             self.moved = now;
-            match Pin::new(&mut *self.ticket.flow.endpoint).poll_write_vectored(cx, pieces) {
+            match Pin::new(&mut *self.submission.flow.endpoint).poll_write_vectored(cx, pieces) {
                 Poll::Ready(Ok(written)) => IoSlice::advance_slices(&mut pieces, written),
                 Poll::Ready(Err(error)) => {
                     self.fail(&error);
@@ -208,11 +212,12 @@ impl Stream {
 
     /// Writes what the client will take of the backlog, and notices a cancellation.
     pub fn tend(&mut self, cx: &mut Context<'_>, now: Instant) {
-        if self.ticket.reply.poll_closed(cx).is_ready() {
+        if self.submission.reply.poll_closed(cx).is_ready() {
             self.end(End::Cancelled);
         }
         while !self.backlog.is_empty() && self.end.is_none() {
-            match Pin::new(&mut *self.ticket.flow.endpoint).poll_write(cx, self.backlog.bytes()) {
+            match Pin::new(&mut *self.submission.flow.endpoint).poll_write(cx, self.backlog.bytes())
+            {
                 Poll::Ready(Ok(0)) => self.fail(&io::ErrorKind::WriteZero.into()),
                 Poll::Ready(Ok(written)) => {
                     self.backlog.consume(written);
@@ -234,23 +239,26 @@ impl Stream {
         self.backlog.len() > tolerated && self.end.is_none()
     }
 
-    pub fn deadline(&self, around: Surroundings) -> Option<Instant> {
-        [self.opening_deadline(around), self.client_deadline(around)]
-            .into_iter()
-            .flatten()
-            .min()
+    pub fn deadline(&self, session: SessionView) -> Option<Instant> {
+        [
+            self.opening_deadline(session),
+            self.client_deadline(session),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
-    fn opening_deadline(&self, around: Surroundings) -> Option<Instant> {
-        self.probe.filter(|_| self.replayable)?;
+    fn opening_deadline(&self, session: SessionView) -> Option<Instant> {
+        self.heartbeat.filter(|_| self.replayable)?;
         // Each retry waits longer, so that a path which has merely become slow is used at last.
-        let patience = around.patience * (1 << self.ticket.retries.min(4));
-        Some((self.opened.max(around.progress) + patience).min(self.opened + OPENING_LIMIT))
+        let patience = session.patience * (1 << self.submission.retries.min(4));
+        Some((self.opened.max(session.progress) + patience).min(self.opened + OPENING_LIMIT))
     }
 
-    fn client_deadline(&self, around: Surroundings) -> Option<Instant> {
+    fn client_deadline(&self, session: SessionView) -> Option<Instant> {
         let wait = match self.input {
-            _ if around.shared && self.is_full(true) => SHARED_STALL_LIMIT,
+            _ if session.shared && self.is_full(true) => SHARED_STALL_LIMIT,
             _ if !self.backlog.is_empty() => STALL_LIMIT,
             Input::Open => return None,
             Input::Lingering => LINGER,
@@ -261,15 +269,15 @@ impl Stream {
     }
 
     /// Acts on a deadline that has passed. `uploading` is whether TCP still holds bytes of ours.
-    pub fn expire(&mut self, now: Instant, around: Surroundings, uploading: bool) {
+    pub fn expire(&mut self, now: Instant, session: SessionView, uploading: bool) {
         if self
-            .opening_deadline(around)
+            .opening_deadline(session)
             .is_some_and(|deadline| deadline <= now)
         {
             return self.end(End::Abandoned(Error::Silent));
         }
         if self
-            .client_deadline(around)
+            .client_deadline(session)
             .is_none_or(|deadline| deadline > now)
         {
             return;
@@ -279,19 +287,19 @@ impl Stream {
             Input::Settling { ended } if now - ended < STALL_LIMIT => {
                 self.check_client();
                 self.moved = now;
-                if !uploading && self.probe.is_none() {
+                if !uploading && self.heartbeat.is_none() {
                     self.input = Input::AwaitingReply;
                 }
             }
             _ if self.outstanding => self.end(End::Failed(Error::NoReply)),
-            _ if around.overdue => self.end(End::Failed(Error::Silent)),
+            _ if session.overdue => self.end(End::Failed(Error::Silent)),
             _ => self.end(End::Quiet),
         }
     }
 
     /// Notices a client that has gone while nothing was reading from it.
     pub fn check_client(&mut self) {
-        if let Err(error) = self.ticket.flow.endpoint.check() {
+        if let Err(error) = self.submission.flow.endpoint.check() {
             self.fail(&error);
         }
     }
@@ -300,7 +308,7 @@ impl Stream {
     pub fn close_by_server(&mut self, now: Instant, reports_failed_dials: impl FnOnce() -> bool) {
         let looks_undialled = !self.replied
             && self.input == Input::Open
-            && matches!(self.ticket.flow.destination, Destination::Tcp(_))
+            && matches!(self.submission.flow.destination, Destination::Tcp(_))
             && now - self.opened < DIAL_LIMIT
             && self.uploaded <= UNDIALLED_UPLOAD;
         if looks_undialled && !reports_failed_dials() {
@@ -324,14 +332,14 @@ impl Stream {
 
     /// Since when the stream has been all but certainly over.
     pub fn lingering_since(&self) -> Option<Instant> {
-        let settled = self.probe.is_none() && self.backlog.is_empty() && self.end.is_none();
+        let settled = self.heartbeat.is_none() && self.backlog.is_empty() && self.end.is_none();
         (settled && self.input == Input::Lingering).then_some(self.moved)
     }
 
     pub fn service(&self) -> Service {
         let reused = self.id > 1;
         let turned_down = matches!(self.end, Some(End::Failed(Error::Refused(_))));
-        match self.ticket.flow.destination {
+        match self.submission.flow.destination {
             _ if self.replied => Service::Replied { reused },
             Destination::Tcp(_) if turned_down || self.outstanding => Service::Ignored { reused },
             _ => Service::Unknown,
@@ -340,7 +348,7 @@ impl Stream {
 
     /// The datagrams that the stream has taken and that will now never go out.
     pub fn lost_datagrams(&self) -> usize {
-        let flow = &self.ticket.flow;
+        let flow = &self.submission.flow;
         let handed_back = self.replayable && matches!(self.end, Some(End::Abandoned(_)));
         if handed_back {
             return 0;
@@ -349,17 +357,17 @@ impl Stream {
     }
 
     pub fn follow_task(&mut self) {
-        self.ticket.flow.endpoint.follow_task();
+        self.submission.flow.endpoint.follow_task();
     }
 
     pub fn trim(&mut self) {
         self.backlog.trim();
-        self.ticket.flow.endpoint.trim();
+        self.submission.flow.endpoint.trim();
     }
 
     /// Gives the flow back to the task that waits for it.
     pub fn conclude(self) {
-        let Ticket { flow, reply, .. } = self.ticket;
+        let Submission { flow, reply, .. } = self.submission;
         let outcome = match self.end {
             None | Some(End::Cancelled) => return,
             Some(End::ByServer | End::Quiet) => Outcome::Finished {

@@ -12,8 +12,8 @@ use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::interface::{Connector, Path, SocketId, Transport};
 use super::tls::TlsTransport;
-use super::{Connector, Path, SocketId, Transport};
 use crate::config::Node;
 use crate::flow::Error;
 use crate::net::dial::{self, DialError, in_order};

@@ -12,7 +12,7 @@ use rustls::unbuffered::{ConnectionState, EncryptError, WriteTraffic};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::{Delivery, SocketId, Transport};
+use super::interface::{Delivery, SocketId, Transport};
 use crate::flow::Error;
 use crate::flow::buffer::{self, Spill};
 use crate::net::socket;

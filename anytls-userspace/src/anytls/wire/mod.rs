@@ -2,6 +2,7 @@
 
 pub mod frame;
 pub mod padding;
+mod pairs;
 pub mod settings;
 pub mod uot;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use md5::{Digest, Md5};
 
 use super::frame::{self, Command, HEADER};
-use super::settings::pairs;
+use super::pairs::pairs;
 
 const DEFAULT: &str = "stop=8
 0=30-30

@@ -2,6 +2,7 @@
 
 use super::frame::{self, Command};
 use super::padding::Scheme;
+use super::pairs::pairs;
 
 /// The authentication message: packet 0, which must travel in one TLS record.
 pub fn authentication(password: &str, scheme: &Scheme, rng: &mut fastrand::Rng) -> Vec<u8> {
@@ -22,10 +23,4 @@ pub fn encode_settings(out: &mut Vec<u8>, client: &str, scheme: &Scheme) {
 /// Whether a ServerSettings payload announces version 2 or later.
 pub fn announces_v2(payload: &[u8]) -> bool {
     pairs(payload).any(|(key, value)| key == "v" && value.parse().is_ok_and(|v: u32| v >= 2))
-}
-
-/// Lines split at their first `=`, with nothing trimmed.
-pub fn pairs(text: &[u8]) -> impl Iterator<Item = (&str, &str)> {
-    text.split(|byte| *byte == b'\n')
-        .filter_map(|line| str::from_utf8(line).ok()?.split_once('='))
 }

@@ -10,9 +10,9 @@ use tokio::time::Instant;
 
 use super::backoff::Backoff;
 use super::demand::Demand;
-use super::record::Record;
-use crate::anytls::peer::Peer;
-use crate::anytls::session::{Event, Handle, Service, Ticket};
+use super::history::History;
+use crate::anytls::server_info::ServerInfo;
+use crate::anytls::session::{Event, Handle, Service, Submission};
 use crate::anytls::transport::{Path, SocketId};
 use crate::flow::{Error, Sharing};
 use crate::stats::Share;
@@ -24,13 +24,13 @@ const ROUNDS: u32 = 4;
 const YOUNG: Duration = Duration::from_secs(5);
 
 pub struct Waiter {
-    pub ticket: Ticket,
+    pub submission: Submission,
     pub deadline: Instant,
     /// Another node could take the flow, so the first failed dial ends its wait.
     pub has_alternative: bool,
 }
 
-pub struct Member {
+pub struct PooledSession {
     pub handle: Arc<Handle>,
     pub stage: Stage,
     pub streams: usize,
@@ -61,7 +61,7 @@ enum Standing {
     },
 }
 
-impl Member {
+impl PooledSession {
     fn is_usable(&self) -> bool {
         matches!(self.standing, Standing::Fresh | Standing::Trusted)
     }
@@ -76,22 +76,24 @@ impl Member {
     fn suspect(&mut self) {
         if self.standing == Standing::Trusted {
             self.standing = Standing::Suspect;
-            self.handle.order(|orders| orders.probe = true);
+            self.handle.order(|orders| orders.heartbeat = true);
         }
     }
 }
 
-pub struct State {
-    peer: Arc<Peer>,
-    pub members: BTreeMap<u64, Member>,
+pub struct PoolState {
+    pub server: Arc<ServerInfo>,
+    pub sessions: BTreeMap<u64, PooledSession>,
     pub idle: Vec<u64>,
     pub waiters: VecDeque<Waiter>,
     pub dialing: usize,
     pub streams: usize,
-    pub record: Record,
+    pub history: History,
     pub retired: bool,
     /// Dials that began together and fail together are one round.
     pub round: u32,
+    /// When the pool's timer task will wake. An unused node has none.
+    pub timer_at: Option<Instant>,
     backoff: Backoff,
     spare_backoff: Backoff,
     demand: Demand,
@@ -105,9 +107,9 @@ pub struct State {
     shares: [Share; 4],
 }
 
-impl State {
-    pub fn new(peer: Arc<Peer>) -> Self {
-        let counters = &peer.counters;
+impl PoolState {
+    pub fn new(server: Arc<ServerInfo>) -> Self {
+        let counters = &server.counters;
         let gauges = [
             &counters.sessions,
             &counters.idle_sessions,
@@ -116,15 +118,16 @@ impl State {
         ];
         Self {
             shares: gauges.map(|gauge| gauge.hold(0)),
-            peer,
-            members: BTreeMap::new(),
+            server,
+            sessions: BTreeMap::new(),
             idle: Vec::new(),
             waiters: VecDeque::new(),
             dialing: 0,
             streams: 0,
-            record: Record::new(),
+            history: History::new(),
             retired: false,
             round: 0,
+            timer_at: None,
             backoff: Backoff::new(Duration::from_secs(2)),
             spare_backoff: Backoff::new(Duration::from_secs(30)),
             demand: Demand::default(),
@@ -137,15 +140,15 @@ impl State {
 
     pub fn submit(&mut self, now: Instant, waiter: Waiter) {
         if self.retired {
-            return waiter.ticket.dismiss(Error::Retired);
+            return waiter.submission.dismiss(Error::Retired);
         }
         if self.waiters.len() >= MAX_WAITERS {
-            return waiter.ticket.dismiss(Error::Busy);
+            return waiter.submission.dismiss(Error::Busy);
         }
         self.demand.record(now, self.streams + self.waiters.len());
         self.next_check
-            .get_or_insert(now + self.peer.node.pool.idle_check_interval);
-        if waiter.ticket.retries > 0 {
+            .get_or_insert(now + self.server.node.pool.idle_check_interval);
+        if waiter.submission.retries > 0 {
             self.waiters.push_front(waiter);
         } else {
             self.waiters.push_back(waiter);
@@ -157,9 +160,9 @@ impl State {
         let id = handle.id;
         self.dialing -= 1;
         let stage = Stage::Idle { since: now };
-        self.members.insert(
+        self.sessions.insert(
             id,
-            Member {
+            PooledSession {
                 handle,
                 stage,
                 streams: 0,
@@ -175,10 +178,10 @@ impl State {
 
     /// A dial of `round`, or the session that it became, is over.
     pub fn leave(&mut self, now: Instant, id: u64, round: u32, error: Option<&Error>) {
-        let member = self.members.remove(&id);
+        let session = self.sessions.remove(&id);
         self.idle.retain(|idle| *idle != id);
-        match &member {
-            Some(member) => self.streams -= member.streams,
+        match &session {
+            Some(session) => self.streams -= session.streams,
             None => self.dialing -= 1,
         }
         let Some(error) =
@@ -186,33 +189,33 @@ impl State {
         else {
             return;
         };
-        let young = member
+        let young = session
             .as_ref()
-            .is_none_or(|member| member.handle.age(now) < YOUNG);
-        match member {
-            Some(member)
-                if member.proven
+            .is_none_or(|session| session.handle.age(now) < YOUNG);
+        match session {
+            Some(session)
+                if session.proven
                     || (!young
-                        && member.standing != Standing::Fresh
+                        && session.standing != Standing::Fresh
                         && *error != Error::AuthenticationTimeout) =>
             {
-                self.peer.counters.dead_sessions.count(error.cause());
+                self.server.counters.dead_sessions.count(error.cause());
                 // Servers reap idle sessions, which is nothing to act on.
-                if member.streams > 0 || matches!(error, Error::Alert(_)) {
-                    self.record.fail(now, &self.peer.node.name, error);
+                if session.streams > 0 || matches!(error, Error::Alert(_)) {
+                    self.history.fail(now, &self.server.node.name, error);
                 }
                 if young && self.spare_backoff.until(now).is_none() {
                     self.spare_backoff.fail(now);
                 }
-                self.members.values_mut().for_each(Member::suspect);
+                self.sessions.values_mut().for_each(PooledSession::suspect);
             }
             _ => self.fail_dial(now, round, error),
         }
     }
 
     fn fail_dial(&mut self, now: Instant, round: u32, error: &Error) {
-        self.peer.counters.dial_failures.count(error.cause());
-        self.record.fail(now, &self.peer.node.name, error);
+        self.server.counters.dial_failures.count(error.cause());
+        self.history.fail(now, &self.server.node.name, error);
         if round == self.round {
             self.round = self.round.wrapping_add(1);
             self.backoff.fail(now);
@@ -220,9 +223,9 @@ impl State {
         }
         let hopeless = self.is_down()
             && !self
-                .members
+                .sessions
                 .values()
-                .any(|member| member.standing == Standing::Trusted);
+                .any(|session| session.standing == Standing::Trusted);
         self.dismiss(error, |waiter| hopeless || waiter.has_alternative);
     }
 
@@ -237,38 +240,38 @@ impl State {
             .partition(leaves);
         self.waiters = staying;
         for waiter in leaving {
-            waiter.ticket.dismiss(error.clone());
+            waiter.submission.dismiss(error.clone());
         }
     }
 
     pub fn on_event(&mut self, now: Instant, id: u64, event: Event) {
-        let Some(member) = self.members.get_mut(&id) else {
+        let Some(session) = self.sessions.get_mut(&id) else {
             return;
         };
         match event {
             Event::Proven => {
-                member.proven = true;
+                session.proven = true;
                 self.backoff.reset();
-                self.record.succeed(now);
+                self.history.succeed(now);
             }
-            Event::Answered => member.standing = Standing::Trusted,
-            Event::Unsettled => member.standing = Standing::Suspect,
+            Event::Answered => session.standing = Standing::Trusted,
+            Event::Unsettled => session.standing = Standing::Suspect,
             Event::Overdue => {
-                member.standing = Standing::Overdue { since: now };
-                self.members.values_mut().for_each(Member::suspect);
+                session.standing = Standing::Overdue { since: now };
+                self.sessions.values_mut().for_each(PooledSession::suspect);
             }
-            Event::Reseated => self.seat(id, Sharing::Alone),
-            Event::Vacated(service) => {
-                member.streams -= 1;
+            Event::StreamResumed => self.add_stream(id, Sharing::Alone),
+            Event::StreamReleased(service) => {
+                session.streams -= 1;
                 self.streams -= 1;
-                if member.streams == 0 && member.stage != Stage::Closing {
-                    member.stage = Stage::Idle { since: now };
+                if session.streams == 0 && session.stage != Stage::Closing {
+                    session.stage = Stage::Idle { since: now };
                     self.idle.push(id);
                 }
                 if matches!(service, Service::Replied { .. }) {
                     self.spare_backoff.reset();
                 }
-                self.record.serve(now, &self.peer.node.name, service);
+                self.history.serve(now, &self.server.node.name, service);
             }
             Event::Spent => self.close(id),
         }
@@ -278,13 +281,13 @@ impl State {
     pub fn recheck_paths(&mut self, check: impl Fn(&SocketId) -> Path) {
         self.backoff.reset();
         self.spare_backoff.reset();
-        for id in self.members.keys().copied().collect::<Vec<_>>() {
-            match check(&self.members[&id].handle.socket) {
+        for id in self.sessions.keys().copied().collect::<Vec<_>>() {
+            match check(&self.sessions[&id].handle.socket) {
                 Path::Same => self
-                    .members
+                    .sessions
                     .get_mut(&id)
                     .into_iter()
-                    .for_each(Member::suspect),
+                    .for_each(PooledSession::suspect),
                 Path::Moved => self.close(id),
                 Path::Lost => self.abort(id, Error::AddressChanged),
             }
@@ -294,22 +297,22 @@ impl State {
     pub fn retire(&mut self) {
         self.retired = true;
         self.dismiss(&Error::Retired, |_| true);
-        for id in self.members.keys().copied().collect::<Vec<_>>() {
+        for id in self.sessions.keys().copied().collect::<Vec<_>>() {
             self.close(id);
         }
     }
 
     fn close(&mut self, id: u64) {
         self.idle.retain(|idle| *idle != id);
-        if let Some(member) = self.members.get_mut(&id) {
-            member.stage = Stage::Closing;
-            member.handle.order(|orders| orders.retire = true);
+        if let Some(session) = self.sessions.get_mut(&id) {
+            session.stage = Stage::Closing;
+            session.handle.order(|orders| orders.retire = true);
         }
     }
 
     fn abort(&mut self, id: u64, error: Error) {
         self.close(id);
-        self.members[&id]
+        self.sessions[&id]
             .handle
             .order(|orders| orders.abort = Some(error));
     }

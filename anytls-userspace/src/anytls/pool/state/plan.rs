@@ -1,6 +1,6 @@
 //! A pool's decisions: which session takes a flow, when to dial, and what to close.
 //!
-//! After [`State::settle`]:
+//! After [`PoolState::settle`]:
 //! - sessions and dials together number at most `max-sessions`;
 //! - `idle` holds exactly the open sessions without a stream, oldest first;
 //! - no flow waits while a session could take it.
@@ -9,9 +9,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Member, Stage, Standing, State, Waiter, YOUNG};
-use crate::anytls::stream_flow::{Destination, StreamFlow};
-use crate::flow::{Error, Sharing};
+use super::{PoolState, PooledSession, Stage, Standing, Waiter, YOUNG};
+use crate::flow::{Destination, Error, Flow, Sharing};
 
 const MAX_DIALS: usize = 32;
 /// Dials and unauthenticated sessions at once, while the node is failing.
@@ -21,22 +20,22 @@ const MAX_SMALL_STREAMS: usize = 32;
 /// Longer than a server takes to give up a dial, during which its session answers nothing.
 const STALL_TOLERANCE: Duration = Duration::from_secs(6);
 
-impl State {
+impl PoolState {
     /// Does whatever is due. Returns how many dials to start, which already count as in flight.
     pub fn settle(&mut self, now: Instant) -> usize {
         if self.next_check.is_some_and(|check| check <= now) {
             self.expire_idle(now);
         }
         while let Some(waiter) = self.waiters.front()
-            && let sharing = self.sharing_for(&waiter.ticket.flow)
+            && let sharing = self.sharing_for(&waiter.submission.flow)
             && let Some(id) = self.session_for(sharing)
-            && let Some(Waiter { ticket, .. }) = self.waiters.pop_front()
+            && let Some(Waiter { submission, .. }) = self.waiters.pop_front()
         {
-            self.seat(id, sharing);
-            self.members[&id]
+            self.add_stream(id, sharing);
+            self.sessions[&id]
                 .handle
-                .order(|orders| orders.tickets.push(ticket));
-            if !self.peer.node.pool.reuse {
+                .order(|orders| orders.submissions.push(submission));
+            if !self.server.node.pool.reuse {
                 self.close(id);
             }
         }
@@ -46,7 +45,7 @@ impl State {
         let dials = self.dials_wanted(now);
         self.dialing += dials;
         let counts = [
-            self.members.len(),
+            self.sessions.len(),
             self.idle.len(),
             self.streams,
             self.dialing,
@@ -65,7 +64,7 @@ impl State {
             .is_some()
         {
             let error = self
-                .record
+                .history
                 .last_failure
                 .as_ref()
                 .filter(|_| self.backoff.failures() > 0);
@@ -84,8 +83,9 @@ impl State {
     }
 
     /// UDP never holds a session up, so in a busy pool it leaves the sessions to TCP, which does.
-    fn sharing_for(&self, flow: &StreamFlow) -> Sharing {
-        let busy = (self.members.len() - self.idle.len()) * 4 >= self.peer.node.pool.max_sessions;
+    fn sharing_for(&self, flow: &Flow) -> Sharing {
+        let busy =
+            (self.sessions.len() - self.idle.len()) * 4 >= self.server.node.pool.max_sessions;
         if busy && matches!(flow.destination, Destination::Udp(_)) {
             Sharing::Small
         } else {
@@ -94,19 +94,20 @@ impl State {
     }
 
     fn session_for(&self, sharing: Sharing) -> Option<u64> {
-        let options = &self.peer.node.pool;
-        let open = || self.members.values().filter(|member| member.is_usable());
+        let options = &self.server.node.pool;
+        let open = || self.sessions.values().filter(|session| session.is_usable());
         if sharing == Sharing::Small
-            && let Some(member) = open().find(|member| {
-                member.stage == Stage::Active(Sharing::Small) && member.streams < MAX_SMALL_STREAMS
+            && let Some(session) = open().find(|session| {
+                session.stage == Stage::Active(Sharing::Small)
+                    && session.streams < MAX_SMALL_STREAMS
             })
         {
-            return Some(member.handle.id);
+            return Some(session.handle.id);
         }
-        if let Some(id) = self.idle.iter().rfind(|id| self.members[*id].is_usable()) {
+        if let Some(id) = self.idle.iter().rfind(|id| self.sessions[*id].is_usable()) {
             return Some(*id);
         }
-        if self.members.len() + self.dialing < options.max_sessions
+        if self.sessions.len() + self.dialing < options.max_sessions
             || self.waiters.len() <= self.dialing
         {
             return None;
@@ -119,28 +120,28 @@ impl State {
             MAX_STREAMS
         };
         let active = open()
-            .filter(|member| matches!(member.stage, Stage::Active(_)) && member.streams < most);
-        let crowding = |member: &&Member| {
+            .filter(|session| matches!(session.stage, Stage::Active(_)) && session.streams < most);
+        let crowding = |session: &&PooledSession| {
             (
-                member.handle.is_paused(),
-                member.stage != Stage::Active(sharing),
-                member.streams,
+                session.handle.is_paused(),
+                session.stage != Stage::Active(sharing),
+                session.streams,
             )
         };
-        active.min_by_key(crowding).map(|member| member.handle.id)
+        active.min_by_key(crowding).map(|session| session.handle.id)
     }
 
-    pub(super) fn seat(&mut self, id: u64, sharing: Sharing) {
-        let Some(member) = self.members.get_mut(&id) else {
+    pub(super) fn add_stream(&mut self, id: u64, sharing: Sharing) {
+        let Some(session) = self.sessions.get_mut(&id) else {
             return;
         };
-        member.streams += 1;
+        session.streams += 1;
         self.streams += 1;
         if let Some(index) = self.idle.iter().rposition(|idle| *idle == id) {
             self.idle.remove(index);
-            member.stage = Stage::Active(sharing);
-        } else if member.stage != Stage::Closing && sharing == Sharing::Alone {
-            member.stage = Stage::Active(sharing);
+            session.stage = Stage::Active(sharing);
+        } else if session.stage != Stage::Closing && sharing == Sharing::Alone {
+            session.stage = Stage::Active(sharing);
         }
     }
 
@@ -156,7 +157,7 @@ impl State {
         let held = self
             .idle
             .iter()
-            .filter(|id| self.members[*id].overdue_since().is_none())
+            .filter(|id| self.sessions[*id].overdue_since().is_none())
             .take(spares)
             .count();
         let wanted = (self.waiters.len() + spares - held).saturating_sub(self.dialing);
@@ -164,19 +165,19 @@ impl State {
             return 0;
         }
         let room = self
-            .peer
+            .server
             .node
             .pool
             .max_sessions
-            .saturating_sub(self.members.len() + self.dialing);
+            .saturating_sub(self.sessions.len() + self.dialing);
         if room == 0 && !self.waiters.is_empty() {
             self.make_room(now);
         }
         let pace = if self.backoff.failures() > 0 {
-            let fresh = |member: &&Member| {
-                member.standing == Standing::Fresh && member.handle.age(now) < YOUNG
+            let fresh = |session: &&PooledSession| {
+                session.standing == Standing::Fresh && session.handle.age(now) < YOUNG
             };
-            MAX_TRIALS.saturating_sub(self.members.values().filter(fresh).count())
+            MAX_TRIALS.saturating_sub(self.sessions.values().filter(fresh).count())
         } else {
             MAX_DIALS
         };
@@ -188,27 +189,27 @@ impl State {
         if let Some(&id) = self
             .idle
             .iter()
-            .find(|id| self.members[*id].overdue_since().is_some())
+            .find(|id| self.sessions[*id].overdue_since().is_some())
         {
             return self.abort(id, Error::Silent);
         }
-        let will_serve = |member: &Member| {
-            member.streams == 0
-                || (member.stage != Stage::Closing && member.overdue_since().is_none())
+        let will_serve = |session: &PooledSession| {
+            session.streams == 0
+                || (session.stage != Stage::Closing && session.overdue_since().is_none())
         };
         let leaving = self
             .evicted
-            .is_some_and(|id| self.members.contains_key(&id));
-        if leaving || self.dialing > 0 || self.members.values().any(will_serve) {
+            .is_some_and(|id| self.sessions.contains_key(&id));
+        if leaving || self.dialing > 0 || self.sessions.values().any(will_serve) {
             return;
         }
         // Without reuse every busy session is closing, and flows simply take turns.
-        let candidates = self.members.values().filter_map(|member| {
-            let stalled = member.overdue_since().map(|since| since + STALL_TOLERANCE);
+        let candidates = self.sessions.values().filter_map(|session| {
+            let stalled = session.overdue_since().map(|since| since + STALL_TOLERANCE);
             Some((
-                stalled.or(self.peer.node.pool.reuse.then_some(now))?,
-                member.streams,
-                member.handle.id,
+                stalled.or(self.server.node.pool.reuse.then_some(now))?,
+                session.streams,
+                session.handle.id,
             ))
         });
         match candidates.min() {
@@ -216,7 +217,7 @@ impl State {
                 self.evicted = Some(id);
                 self.abort(
                     id,
-                    self.members[&id]
+                    self.sessions[&id]
                         .overdue_since()
                         .map_or(Error::AddressChanged, |_| Error::Silent),
                 );
@@ -227,29 +228,31 @@ impl State {
 
     fn spares(&self, now: Instant) -> usize {
         // Until the node has worked once, spares would only multiply its failures.
-        self.record
-            .last_success
-            .map_or(0, |_| self.demand.spares(now, self.peer.node.pool.min_idle))
+        self.record.last_success.map_or(0, |_| {
+            self.demand.spares(now, self.server.node.pool.min_idle)
+        })
     }
 
     fn expire_idle(&mut self, now: Instant) {
-        let options = self.peer.node.pool;
+        let options = self.server.node.pool;
         if self.streams > 0 {
             self.demand.touch(now);
         }
         self.demand.decay();
         while self.idle.len() > self.spares(now)
-            && matches!(self.members[&self.idle[0]].stage, Stage::Idle { since } if now - since >= options.idle_timeout)
+            && matches!(self.sessions[&self.idle[0]].stage, Stage::Idle { since } if now - since >= options.idle_timeout)
         {
             self.close(self.idle[0]);
         }
-        if self.members.values().any(|member| {
-            member.standing == Standing::Trusted && member.proven && member.handle.age(now) > YOUNG
+        if self.sessions.values().any(|session| {
+            session.standing == Standing::Trusted
+                && session.proven
+                && session.handle.age(now) > YOUNG
         }) && self.backoff.failures() == 0
         {
-            self.record.recover(now, &self.peer.node.name);
+            self.history.recover(now, &self.server.node.name);
         }
-        let dormant = self.members.is_empty() && self.dialing == 0 && !self.demand.in_use(now);
+        let dormant = self.sessions.is_empty() && self.dialing == 0 && !self.demand.in_use(now);
         self.next_check = (!dormant).then(|| now + options.idle_check_interval);
     }
 

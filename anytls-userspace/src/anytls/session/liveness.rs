@@ -1,6 +1,6 @@
 //! Tells a dead session from a slow one. It does no I/O: the session feeds it the time and facts.
 //!
-//! A *probe* is a point in the outgoing frames that the server must confirm. Probe 0 is Settings.
+//! A *heartbeat* is a frame that the server must answer. A session's Settings are heartbeat 0.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::anytls::peer::Version;
+use crate::anytls::server_info::Version;
 use crate::anytls::transport::Delivery;
 use crate::anytls::wire::frame::Command;
 use crate::flow::Error;
@@ -26,7 +26,7 @@ const FIRST_POLL: Duration = Duration::from_millis(5);
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 const OVERDUE_POLL: Duration = Duration::from_secs(1);
 
-/// What confirms a probe.
+/// What counts as the answer to a heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Proof {
     /// ServerSettings; or silence, which means version 1, from a node that we have never heard.
@@ -41,7 +41,7 @@ enum Proof {
 }
 
 #[derive(Debug)]
-struct Probe {
+struct Heartbeat {
     number: u32,
     at: Instant,
     /// Stream bytes went before it, and the server may be stuck handing them to a slow target.
@@ -52,13 +52,13 @@ struct Probe {
 }
 
 #[derive(Debug)]
-pub struct Health {
+pub struct Liveness {
     proof: Proof,
     heard: Option<Instant>,
     /// The last sign that a late answer is only slow.
     progress: Instant,
     /// Unanswered, oldest first.
-    probes: VecDeque<Probe>,
+    heartbeats: VecDeque<Heartbeat>,
     next_number: u32,
     sent_data: bool,
     acknowledged: u64,
@@ -68,9 +68,9 @@ pub struct Health {
     keepalive: Duration,
 }
 
-impl Health {
+impl Liveness {
     pub fn new(now: Instant, version: Option<Version>, patience: Duration) -> Self {
-        let mut health = Self {
+        let mut liveness = Self {
             proof: match version {
                 Some(Version::V1) => Proof::Acknowledgement { presumed: false },
                 _ => Proof::Settings {
@@ -79,7 +79,7 @@ impl Health {
             },
             heard: None,
             progress: now,
-            probes: VecDeque::with_capacity(1),
+            heartbeats: VecDeque::with_capacity(1),
             next_number: 0,
             sent_data: false,
             acknowledged: 0,
@@ -88,13 +88,13 @@ impl Health {
             quiet_since: now,
             keepalive: Duration::from_millis(fastrand::u64(KEEPALIVE)),
         };
-        health.add_probe(now, 0, patience);
-        health
+        liveness.add_heartbeat(now, 0, patience);
+        liveness
     }
 
-    /// Starts a probe at `position`. Returns its number, and the frame that carries it if the
-    /// unanswered Settings do not already.
-    pub fn probe(
+    /// Starts a heartbeat at `position`. Returns its number, and the frame to send, unless the
+    /// Settings are still unanswered and serve as one.
+    pub fn heartbeat(
         &mut self,
         now: Instant,
         position: u64,
@@ -105,17 +105,17 @@ impl Health {
             Proof::Echo => Command::HeartRequest,
             Proof::Acknowledgement { .. } => Command::Waste,
         };
-        (self.add_probe(now, position, patience), Some(command))
+        (self.add_heartbeat(now, position, patience), Some(command))
     }
 
-    fn add_probe(&mut self, now: Instant, start: u64, patience: Duration) -> u32 {
-        if self.probes.is_empty() {
+    fn add_heartbeat(&mut self, now: Instant, start: u64, patience: Duration) -> u32 {
+        if self.heartbeats.is_empty() {
             self.next_check = now + if self.polls() { FIRST_POLL } else { patience };
         }
         let number = self.next_number;
         self.next_number += 1;
         let behind_data = std::mem::take(&mut self.sent_data);
-        self.probes.push_back(Probe {
+        self.heartbeats.push_back(Heartbeat {
             number,
             at: now,
             behind_data,
@@ -125,16 +125,16 @@ impl Health {
         number
     }
 
-    /// A packet, with every probe so far, has gone to the transport and ends at `position`.
+    /// A packet, with every heartbeat so far, has gone to the transport and ends at `position`.
     pub fn sent(&mut self, position: u64, with_data: bool) {
         self.sent_data |= with_data;
-        for probe in self
-            .probes
+        for heartbeat in self
+            .heartbeats
             .iter_mut()
             .rev()
-            .take_while(|probe| probe.end.is_none())
+            .take_while(|heartbeat| heartbeat.end.is_none())
         {
-            probe.end = Some(position);
+            heartbeat.end = Some(position);
         }
     }
 
@@ -143,7 +143,7 @@ impl Health {
         self.excuse(now);
     }
 
-    /// Silence until now was our own doing, or no silence at all.
+    /// Restarts the count of silence: the server has been heard, or we were not reading.
     pub fn excuse(&mut self, now: Instant) {
         self.progress = now;
         self.quiet_since = now;
@@ -155,30 +155,34 @@ impl Health {
             Version::V1 => Proof::Acknowledgement { presumed: false },
             Version::V2 => Proof::Echo,
         };
-        // Earlier probes were no heartbeats, so no echo will come for them.
+        // No `HeartRequest` has been sent so far, so no echo will come for what is unanswered.
         self.answer(now, self.next_number - 1)
     }
 
-    /// The server has taken in everything up to a probe. Returns the round trip, if this was one.
+    /// The server has read everything up to a heartbeat. Returns the time that took, unless
+    /// something other than the path has delayed it.
     pub fn answer(&mut self, now: Instant, number: u32) -> Option<Duration> {
         let mut round_trip = None;
-        while let Some(probe) = self.probes.pop_front_if(|probe| probe.number <= number) {
-            let unhindered = !probe.behind_data || now - probe.at < OVERDUE_POLL;
-            round_trip = (unhindered && !self.overdue).then(|| now - probe.at);
+        while let Some(heartbeat) = self
+            .heartbeats
+            .pop_front_if(|heartbeat| heartbeat.number <= number)
+        {
+            let unhindered = !heartbeat.behind_data || now - heartbeat.at < OVERDUE_POLL;
+            round_trip = (unhindered && !self.overdue).then(|| now - heartbeat.at);
             self.excuse(now);
         }
-        self.overdue &= !self.probes.is_empty();
+        self.overdue &= !self.heartbeats.is_empty();
         round_trip
     }
 
     pub fn is_answered(&self, number: u32) -> bool {
-        self.probes
+        self.heartbeats
             .front()
             .is_none_or(|oldest| oldest.number > number)
     }
 
     pub fn is_waiting(&self) -> bool {
-        !self.probes.is_empty()
+        !self.heartbeats.is_empty()
     }
 
     pub fn is_overdue(&self) -> bool {
@@ -193,7 +197,8 @@ impl Health {
         self.progress
     }
 
-    /// The server has never spoken, and may as well be stuck as of version 1.
+    /// Whether we only presume version 1. The server has acknowledged our Settings and said
+    /// nothing, which a server that has hung does too.
     pub fn is_presumed(&self) -> bool {
         self.proof == Proof::Acknowledgement { presumed: true }
     }
@@ -221,7 +226,7 @@ impl Health {
         due
     }
 
-    /// Judges the oldest unanswered probe, and fails if the session is dead.
+    /// Judges the oldest unanswered heartbeat, and fails if the session is dead.
     pub fn check(
         &mut self,
         now: Instant,
@@ -230,7 +235,7 @@ impl Health {
         delivery: Delivery,
     ) -> Result<(), Error> {
         self.take_acknowledgements(now, patience, delivery.acknowledged);
-        let Some(oldest) = self.probes.front() else {
+        let Some(oldest) = self.heartbeats.front() else {
             return Ok(());
         };
         let since = oldest.at.max(self.progress);
@@ -262,17 +267,17 @@ impl Health {
     }
 
     fn take_acknowledgements(&mut self, now: Instant, patience: Duration, position: u64) {
-        let Some(oldest) = self.probes.front() else {
+        let Some(oldest) = self.heartbeats.front() else {
             return;
         };
-        // A thin uplink: the bytes ahead of the probe are still leaving.
+        // A thin uplink: the bytes ahead of the heartbeat are still leaving.
         if (self.acknowledged + 1..oldest.start).contains(&position) {
             self.progress = now;
         }
         self.acknowledged = position;
 
-        let arrived = |probe: &&Probe| probe.end.is_some_and(|end| end <= position);
-        let Some(last) = self.probes.iter().take_while(arrived).last() else {
+        let arrived = |heartbeat: &&Heartbeat| heartbeat.end.is_some_and(|end| end <= position);
+        let Some(last) = self.heartbeats.iter().take_while(arrived).last() else {
             return;
         };
         if self.proof == (Proof::Settings { may_be_v1: true }) && now - last.at >= patience {

@@ -12,7 +12,7 @@ use crate::flow::Error;
 const REUSE_FAILURES: u8 = 3;
 
 #[derive(Debug, Default)]
-pub struct Record {
+pub struct History {
     pub last_success: Option<Instant>,
     pub last_failure: Option<(Instant, Error)>,
     /// The failure that was logged, and has not been followed by a recovery.
@@ -22,7 +22,7 @@ pub struct Record {
     reuse_failures: Option<u8>,
 }
 
-impl Record {
+impl History {
     pub fn new() -> Self {
         Self {
             reuse_failures: Some(0),
@@ -66,7 +66,8 @@ impl Record {
         }
     }
 
-    /// Said only once the node has really served, since some fail right after a good start.
+    /// Logs the end of a failure. A good dial is not enough for that, since some nodes fail
+    /// right after it.
     pub fn recover(&mut self, now: Instant, node: &str) {
         self.succeed(now);
         if self.complaint.take().is_some() {

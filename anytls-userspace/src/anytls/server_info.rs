@@ -1,4 +1,4 @@
-//! What the sessions of one node learn about its server, and share.
+//! What the sessions of one node share: its settings, its totals and what they learn of its server.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -14,7 +14,7 @@ const MIN_PATIENCE: Duration = Duration::from_millis(300);
 const MAX_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_TRUST: Duration = Duration::from_secs(1);
 
-pub struct Peer {
+pub struct ServerInfo {
     pub node: Arc<Node>,
     pub counters: Arc<Counters>,
     pub bytes_up: Total,
@@ -38,7 +38,7 @@ pub enum Version {
     V2,
 }
 
-impl Peer {
+impl ServerInfo {
     pub fn new(node: Arc<Node>, counters: Arc<Counters>) -> Self {
         static DEFAULT_SCHEME: LazyLock<Arc<Scheme>> = LazyLock::new(Arc::default);
         let learned = Learned {
@@ -65,7 +65,7 @@ impl Peer {
         *smoothed = Some(smoothed.map_or(sample, |old| (old * 3 + sample) / 4));
     }
 
-    /// How long an echo may take before its session is doubted; one lost packet fits in it.
+    /// How long an echo may take before its session is overdue; one lost packet fits in it.
     pub fn patience(&self) -> Duration {
         (self.round_trip() * 3 + Duration::from_millis(200)).clamp(MIN_PATIENCE, MAX_PATIENCE)
     }

@@ -1,0 +1,74 @@
+//! What a pool and a session need of a connection.
+
+use std::net::SocketAddr;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use crate::flow::Error;
+use crate::net::BoxFuture;
+
+/// Opens connections to one node, within a bounded time.
+pub trait Connector: Send + Sync + 'static {
+    fn connect(&self) -> BoxFuture<'_, Result<Box<dyn Transport>, Error>>;
+
+    /// Whether a connection is still on the path that a new one would take.
+    fn check_path(&self, socket: &SocketId) -> Path;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Same,
+    /// New connections leave from another address, or cannot leave at all.
+    Moved,
+    /// The connection's own address is gone.
+    Lost,
+}
+
+pub trait Transport: Send {
+    /// Reads about `limit` bytes from the network, and puts their plaintext at the front of
+    /// `scratch`. The end of the connection is [`Error::Closed`].
+    fn poll_receive(
+        &mut self,
+        cx: &mut Context<'_>,
+        scratch: &mut [u8],
+        limit: usize,
+    ) -> Poll<Result<usize, Error>>;
+
+    /// Takes all of `plain`, starting a new record; what the network refuses waits for a flush.
+    fn send(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> Result<(), Error>;
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
+
+    /// Tells the peer that we are done, if that is possible without waiting.
+    fn close(&mut self, cx: &mut Context<'_>);
+
+    /// The position in the outgoing byte stream after everything given to `send`.
+    fn sent(&self) -> u64;
+
+    /// Asks the kernel how the outgoing bytes are faring.
+    fn delivery(&self) -> Delivery;
+
+    /// Called from the thread that will poll it from now on.
+    fn follow_task(&mut self) {}
+
+    /// Frees the buffers that are empty.
+    fn trim(&mut self);
+
+    fn socket(&self) -> SocketId;
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Delivery {
+    /// The position up to which the peer's kernel has acknowledged.
+    pub acknowledged: u64,
+    /// Set while retransmissions go unanswered: the time since the last acknowledgement.
+    pub ignored_for: Option<Duration>,
+}
+
+/// What matches a session to its line in `ss`.
+#[derive(Clone, Copy, Debug)]
+pub struct SocketId {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    pub cookie: u64,
+}
