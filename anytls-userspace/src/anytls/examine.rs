@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::server_info::ServerInfo;
-use super::session::{Event, Handle, Owner, Session};
+use super::session::{Event, Handle, Owner, Session, SessionState};
 use super::transport::{TlsConnector, Transport};
 use crate::config::Node;
 use crate::flow::Error;
@@ -65,7 +65,7 @@ async fn converse(
         answered.recv().await;
         passed(Step::Authenticated);
         let asked = Instant::now();
-        handle.order(|orders| orders.heartbeat = true);
+        handle.order(|orders| orders.verify = true);
         answered.recv().await;
         asked.elapsed()
     };
@@ -85,7 +85,7 @@ struct Listener(mpsc::Sender<()>);
 
 impl Owner for Listener {
     fn report(&self, event: Event) {
-        if event == Event::Answered {
+        if event == Event::Entered(SessionState::Ready) {
             // Each answer is taken before the next question is asked.
             let _ = self.0.try_send(());
         }

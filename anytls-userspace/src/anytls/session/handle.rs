@@ -9,7 +9,7 @@ use portable_atomic::AtomicU64;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use crate::anytls::stream_flow::StreamFlow;
+use super::state::SessionState;
 use crate::anytls::transport::SocketId;
 use crate::flow::buffer::Spill;
 use crate::flow::{Endpoint, Error};
@@ -52,13 +52,8 @@ impl Submission {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// The server's first frame has come, so the password is right.
-    Proven,
-    /// Whatever doubt there was about the session is over.
-    Answered,
-    /// A stream was cut short, and its leftovers may still be in the way.
-    Unsettled,
-    /// An answer is late.
-    Overdue,
+    Authenticated,
+    Entered(SessionState),
     /// A stream has ended or only lingers, so the session has room for another.
     StreamReleased(Service),
     /// More bytes have come for a lingering stream, which is active again.
@@ -83,7 +78,8 @@ pub trait Owner: Send + Sync {
 #[derive(Default)]
 pub struct Orders {
     pub submissions: Vec<Submission>,
-    pub heartbeat: bool,
+    /// Become suspect, until the server has shown that the session works.
+    pub verify: bool,
     /// End once the streams have.
     pub retire: bool,
     pub abort: Option<Error>,

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::state::SessionState;
 use crate::anytls::server_info::Version;
 use crate::anytls::transport::Delivery;
 use crate::anytls::wire::frame::Command;
@@ -53,6 +54,7 @@ struct Heartbeat {
 
 #[derive(Debug)]
 pub struct Liveness {
+    state: SessionState,
     proof: Proof,
     heard: Option<Instant>,
     /// The last sign that a late answer is only slow.
@@ -62,7 +64,7 @@ pub struct Liveness {
     next_number: u32,
     sent_data: bool,
     acknowledged: u64,
-    overdue: bool,
+
     next_check: Instant,
     quiet_since: Instant,
     keepalive: Duration,
@@ -71,6 +73,7 @@ pub struct Liveness {
 impl Liveness {
     pub fn new(now: Instant, version: Option<Version>, patience: Duration) -> Self {
         let mut liveness = Self {
+            state: SessionState::Authenticating,
             proof: match version {
                 Some(Version::V1) => Proof::Acknowledgement { presumed: false },
                 _ => Proof::Settings {
@@ -83,7 +86,7 @@ impl Liveness {
             next_number: 0,
             sent_data: false,
             acknowledged: 0,
-            overdue: false,
+
             next_check: now,
             quiet_since: now,
             keepalive: Duration::from_millis(fastrand::u64(KEEPALIVE)),
@@ -168,10 +171,16 @@ impl Liveness {
             .pop_front_if(|heartbeat| heartbeat.number <= number)
         {
             let unhindered = !heartbeat.behind_data || now - heartbeat.at < OVERDUE_POLL;
-            round_trip = (unhindered && !self.overdue).then(|| now - heartbeat.at);
+            round_trip = (unhindered && !self.state.is_late()).then(|| now - heartbeat.at);
             self.excuse(now);
         }
-        self.overdue &= !self.heartbeats.is_empty();
+        if self.heartbeats.is_empty() {
+            self.state = if self.is_presumed() {
+                SessionState::Authenticating
+            } else {
+                SessionState::Ready
+            };
+        }
         round_trip
     }
 
@@ -185,8 +194,15 @@ impl Liveness {
         !self.heartbeats.is_empty()
     }
 
-    pub fn is_overdue(&self) -> bool {
-        self.overdue
+    pub fn state(&self) -> SessionState {
+        self.state
+    }
+
+    /// Holds a ready session back until its heartbeats have been answered.
+    pub fn suspect(&mut self) {
+        if self.state == SessionState::Ready && self.is_waiting() {
+            self.state = SessionState::Suspect;
+        }
     }
 
     pub fn heard_within(&self, now: Instant, window: Duration) -> bool {
@@ -255,8 +271,10 @@ impl Liveness {
         if silence >= limit {
             return Err(Error::Silent);
         }
-        self.overdue |= silence >= patience;
-        self.next_check = if self.overdue {
+        if silence >= patience && !self.state.is_late() {
+            self.state = SessionState::Overdue { since: now };
+        }
+        self.next_check = if self.state.is_late() {
             now + OVERDUE_POLL
         } else if self.polls() {
             (now + (now - oldest.at).clamp(FIRST_POLL, LONGEST_POLL)).min(since + patience)

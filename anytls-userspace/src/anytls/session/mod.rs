@@ -6,6 +6,7 @@ mod liveness;
 mod outbox;
 mod placement;
 mod receive;
+mod state;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -26,9 +27,10 @@ pub use liveness::STALL_LIMIT;
 use liveness::{AUTHENTICATION_LIMIT, Liveness};
 use outbox::Outbox;
 use placement::{PERIOD, Placement};
+pub use state::SessionState;
 use stream::{End, Stream};
 
-use super::server_info::ServerInfo;
+use super::server_info::{ServerInfo, Version};
 use super::transport::Transport;
 use super::wire::frame::{Command, Decoder, MAX_PAYLOAD};
 use crate::flow::Error;
@@ -64,18 +66,12 @@ pub struct Session<'a> {
     /// The end of the current period of activity.
     trim_at: Option<Instant>,
     placement: Placement,
-    /// What the owner was last told, if it is waiting to hear that all is well.
-    doubt: Option<Doubt>,
-    proven: bool,
-    /// Not reading, because a client is not.
-    paused: bool,
+    /// The state as the owner knows it. [`Liveness`] has the present one.
+    reported: SessionState,
+    /// What the server has shown on this session. Until it has, the password may be wrong.
+    version: Option<Version>,
+    /// The session ends with its last stream, whatever its state.
     retired: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Doubt {
-    Asked,
-    Overdue,
 }
 
 impl<'a> Session<'a> {
@@ -109,9 +105,8 @@ impl<'a> Session<'a> {
             timer: Box::pin(sleep_until(now + patience)),
             trim_at: None,
             placement: Placement::default(),
-            doubt: Some(Doubt::Asked),
-            proven: false,
-            paused: false,
+            reported: SessionState::Authenticating,
+            version: None,
             retired: false,
         }
     }
@@ -124,7 +119,9 @@ impl<'a> Session<'a> {
                 Ok(ControlFlow::Continue(())) if self.placement.is_due() => self.relocate().await,
                 Ok(ControlFlow::Continue(())) => tokio::task::yield_now().await,
                 Ok(ControlFlow::Break(())) => return Ok(()),
-                Err(Error::Closed | Error::Broken(_)) if !self.proven && self.is_young() => {
+                Err(Error::Closed | Error::Broken(_))
+                    if !self.is_authenticated() && self.is_young() =>
+                {
                     return Err(Error::Password);
                 }
                 Err(error) => return Err(error),
@@ -149,6 +146,10 @@ impl<'a> Session<'a> {
         self.streams.iter_mut().for_each(Stream::follow_task);
     }
 
+    fn is_authenticated(&self) -> bool {
+        self.version.is_some()
+    }
+
     fn is_young(&self) -> bool {
         self.handle.age(self.now) < AUTHENTICATION_LIMIT
     }
@@ -159,7 +160,11 @@ impl<'a> Session<'a> {
             self.now = Instant::now();
             self.take_orders(cx)?;
             let unblocked = self.tend_streams(cx);
-            let received = if self.paused { 0 } else { self.receive(cx)? };
+            let received = if self.handle.is_paused() {
+                0
+            } else {
+                self.receive(cx)?
+            };
             self.follow_liveness();
             let sent = self.send(cx)?;
             let swept = self.sweep();
@@ -203,14 +208,17 @@ impl<'a> Session<'a> {
             return Err(error);
         }
         self.retired |= orders.retire;
-        if orders.heartbeat {
-            self.doubt.get_or_insert(Doubt::Asked);
+        if orders.verify {
+            if self.reported == SessionState::Ready {
+                self.reported = SessionState::Suspect;
+            }
             // Servers give up on a session if their echo cannot be written, as behind a download.
             let downloading =
                 !self.streams.is_empty() && self.liveness.heard_within(self.now, self.patience);
-            if !self.paused && !downloading && !self.liveness.is_waiting() {
+            if !self.handle.is_paused() && !downloading && !self.liveness.is_waiting() {
                 self.heartbeat();
             }
+            self.liveness.suspect();
         }
         for submission in orders.submissions {
             self.open(submission);
@@ -219,7 +227,7 @@ impl<'a> Session<'a> {
     }
 
     fn heartbeat(&mut self) -> u32 {
-        if self.proven {
+        if self.is_authenticated() {
             self.patience = self.server.patience();
         }
         let (number, command) =
@@ -282,10 +290,11 @@ impl<'a> Session<'a> {
             stream.tend(cx, self.now);
             full |= stream.is_full(shared);
         }
-        if self.paused {
+        let was_paused = self.handle.is_paused();
+        if was_paused {
             self.liveness.excuse(self.now);
         }
-        let was_paused = std::mem::replace(&mut self.paused, full);
+
         if was_paused != full {
             self.handle.set_paused(full);
         }
@@ -297,15 +306,9 @@ impl<'a> Session<'a> {
         for stream in &mut self.streams {
             stream.confirm_if(|heartbeat| self.liveness.is_answered(heartbeat));
         }
-        if self.liveness.is_overdue() {
-            if self.doubt.replace(Doubt::Overdue) != Some(Doubt::Overdue) {
-                self.owner.report(Event::Overdue);
-            }
-        } else if !self.liveness.is_waiting()
-            && !self.liveness.is_presumed()
-            && self.doubt.take().is_some()
-        {
-            self.owner.report(Event::Answered);
+        let state = self.liveness.state();
+        if std::mem::replace(&mut self.reported, state) != state {
+            self.owner.report(Event::Entered(state));
         }
     }
 
@@ -356,7 +359,7 @@ impl<'a> Session<'a> {
     fn sweep(&mut self) -> bool {
         let before = self.streams.len();
         loop {
-            let may_linger = self.proven && self.lingering.len() < MAX_LINGERING;
+            let may_linger = self.is_authenticated() && self.lingering.len() < MAX_LINGERING;
             let leaves = |stream: &Stream| {
                 stream.ending().is_some() || (may_linger && stream.lingering_since().is_some())
             };
@@ -376,7 +379,7 @@ impl<'a> Session<'a> {
                 }
                 Some(_) => {
                     self.outbox.queue(Command::Fin, stream.id, &[]);
-                    self.unsettle();
+                    self.verify_after_cut();
                 }
             }
             if self.liveness.is_presumed() {
@@ -392,13 +395,11 @@ impl<'a> Session<'a> {
     }
 
     /// Keeps new flows away until the server has got past a stream that was cut short.
-    fn unsettle(&mut self) {
+    fn verify_after_cut(&mut self) {
         if self.streams.is_empty() {
             self.heartbeat();
-            if self.doubt.is_none() {
-                self.doubt = Some(Doubt::Asked);
-                self.owner.report(Event::Unsettled);
-            }
+            self.liveness.suspect();
+            self.follow_liveness();
         }
     }
 

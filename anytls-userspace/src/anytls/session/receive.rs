@@ -27,7 +27,7 @@ impl Session<'_> {
             };
             let mut input = &scratch[..length];
             // A server may hand a wrong password over to a web server.
-            if !self.proven && input.starts_with(b"HTTP/") {
+            if !self.is_authenticated() && input.starts_with(b"HTTP/") {
                 return Err(Error::Password);
             }
             self.liveness.hear(self.now);
@@ -101,13 +101,13 @@ impl Session<'_> {
                 self.outbox.queue(Command::HeartResponse, id, &[]);
                 self.outbox.check_bound()?;
             }
-            Command::HeartResponse if self.proven => {
+            Command::HeartResponse if self.is_authenticated() => {
                 if let Some(round_trip) = self.liveness.answer(self.now, id) {
                     self.server.record_round_trip(round_trip);
                 }
             }
-            Command::ServerSettings if !self.proven => {
-                self.prove(if settings::announces_v2(payload) {
+            Command::ServerSettings if !self.is_authenticated() => {
+                self.authenticate(if settings::announces_v2(payload) {
                     Version::V2
                 } else {
                     Version::V1
@@ -138,19 +138,19 @@ impl Session<'_> {
 
     /// A server of version 2 would have sent its settings before any frame of a stream.
     fn on_stream_frame(&mut self, id: u32) {
-        if !self.proven && (1..=self.last_id).contains(&id) {
-            self.prove(Version::V1);
+        if !self.is_authenticated() && (1..=self.last_id).contains(&id) {
+            self.authenticate(Version::V1);
         }
     }
 
-    fn prove(&mut self, version: Version) {
-        self.proven = true;
+    fn authenticate(&mut self, version: Version) {
+        self.version = Some(version);
         self.server.learned.lock().version = Some(version);
         let round_trip = self.liveness.learn(self.now, version);
         // Version 1 first speaks when a target has, so its handshake is the better measure.
         let round_trip = round_trip.filter(|_| version == Version::V2);
         self.server
             .record_round_trip(round_trip.unwrap_or(self.setup / 2));
-        self.owner.report(Event::Proven);
+        self.owner.report(Event::Authenticated);
     }
 }

@@ -22,7 +22,7 @@ impl Session<'_> {
     /// Acts on what is due and arms the timer for the rest. Returns whether anything was due.
     pub(super) fn run_timers(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
         let session = self.view();
-        let liveness = (!self.paused).then(|| self.liveness.deadline());
+        let liveness = (!self.handle.is_paused()).then(|| self.liveness.deadline());
         let streams = self.streams.iter().map(|stream| stream.deadline(session));
         let lingering = self.linger_deadline().map(|at| at + LINGER_SLACK);
         let Some(deadline) = streams
@@ -55,13 +55,13 @@ impl Session<'_> {
         }
 
         let session = self.view();
-        let liveness_due = !self.paused && self.liveness.deadline() <= now;
+        let liveness_due = !self.handle.is_paused() && self.liveness.deadline() <= now;
         let is_due = |stream: &Stream| stream.deadline(session).is_some_and(|at| at <= now);
         if !liveness_due && !self.streams.iter().any(is_due) {
             return Ok(());
         }
         let delivery = self.transport.delivery();
-        if !self.paused {
+        if !self.handle.is_paused() {
             self.liveness
                 .check(now, !self.streams.is_empty(), session.patience, delivery)?;
             if self.liveness.wants_keepalive(now) {
@@ -96,7 +96,7 @@ impl Session<'_> {
     }
 
     fn linger_outcome(&self) -> Option<End> {
-        if self.paused || self.liveness.is_overdue() {
+        if self.handle.is_paused() || self.liveness.state().is_late() {
             // More of its reply may be stuck on the way, so it must not look complete.
             return Some(End::Failed(Error::NoReply));
         }
@@ -128,7 +128,7 @@ impl Session<'_> {
             shared: self.streams.len() > 1,
             patience: self.patience,
             progress: self.liveness.progress(),
-            overdue: self.liveness.is_overdue(),
+            overdue: self.liveness.state().is_late(),
         }
     }
 

@@ -12,7 +12,7 @@ use super::backoff::Backoff;
 use super::demand::Demand;
 use super::history::History;
 use crate::anytls::server_info::ServerInfo;
-use crate::anytls::session::{Event, Handle, Service, Submission};
+use crate::anytls::session::{Event, Handle, Service, SessionState, Submission};
 use crate::anytls::transport::{Path, SocketId};
 use crate::flow::{Error, Sharing};
 use crate::stats::Share;
@@ -34,8 +34,8 @@ pub struct PooledSession {
     pub handle: Arc<Handle>,
     pub stage: Stage,
     pub streams: usize,
-    standing: Standing,
-    proven: bool,
+    pub state: SessionState,
+    authenticated: bool,
 }
 
 /// A session that is closed has left the pool.
@@ -49,34 +49,11 @@ pub enum Stage {
     Closing,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Standing {
-    /// Its authentication is on the way.
-    Fresh,
-    Trusted,
-    /// Not used until it has answered a heartbeat.
-    Suspect,
-    Overdue {
-        since: Instant,
-    },
-}
-
 impl PooledSession {
-    fn is_usable(&self) -> bool {
-        matches!(self.standing, Standing::Fresh | Standing::Trusted)
-    }
-
-    fn overdue_since(&self) -> Option<Instant> {
-        match self.standing {
-            Standing::Overdue { since } => Some(since),
-            _ => None,
-        }
-    }
-
     fn suspect(&mut self) {
-        if self.standing == Standing::Trusted {
-            self.standing = Standing::Suspect;
-            self.handle.order(|orders| orders.heartbeat = true);
+        if self.state == SessionState::Ready {
+            self.state = SessionState::Suspect;
+            self.handle.order(|orders| orders.verify = true);
         }
     }
 }
@@ -166,8 +143,8 @@ impl PoolState {
                 handle,
                 stage,
                 streams: 0,
-                standing: Standing::Fresh,
-                proven: false,
+                state: SessionState::Authenticating,
+                authenticated: false,
             },
         );
         self.idle.push(id);
@@ -194,9 +171,9 @@ impl PoolState {
             .is_none_or(|session| session.handle.age(now) < YOUNG);
         match session {
             Some(session)
-                if session.proven
+                if session.authenticated
                     || (!young
-                        && session.standing != Standing::Fresh
+                        && session.state != SessionState::Authenticating
                         && *error != Error::AuthenticationTimeout) =>
             {
                 self.server.counters.dead_sessions.count(error.cause());
@@ -225,7 +202,7 @@ impl PoolState {
             && !self
                 .sessions
                 .values()
-                .any(|session| session.standing == Standing::Trusted);
+                .any(|session| session.state == SessionState::Ready);
         self.dismiss(error, |waiter| hopeless || waiter.has_alternative);
     }
 
@@ -249,16 +226,16 @@ impl PoolState {
             return;
         };
         match event {
-            Event::Proven => {
-                session.proven = true;
+            Event::Authenticated => {
+                session.authenticated = true;
                 self.backoff.reset();
                 self.history.succeed(now);
             }
-            Event::Answered => session.standing = Standing::Trusted,
-            Event::Unsettled => session.standing = Standing::Suspect,
-            Event::Overdue => {
-                session.standing = Standing::Overdue { since: now };
-                self.sessions.values_mut().for_each(PooledSession::suspect);
+            Event::Entered(state) => {
+                session.state = state;
+                if state.is_late() {
+                    self.sessions.values_mut().for_each(PooledSession::suspect);
+                }
             }
             Event::StreamResumed => self.add_stream(id, Sharing::Alone),
             Event::StreamReleased(service) => {

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{PoolState, PooledSession, Stage, Standing, Waiter, YOUNG};
+use super::{PoolState, PooledSession, Stage, Waiter, YOUNG};
+use crate::anytls::session::SessionState;
 use crate::flow::{Destination, Error, Flow, Sharing};
 
 const MAX_DIALS: usize = 32;
@@ -95,7 +96,11 @@ impl PoolState {
 
     fn session_for(&self, sharing: Sharing) -> Option<u64> {
         let options = &self.server.node.pool;
-        let open = || self.sessions.values().filter(|session| session.is_usable());
+        let open = || {
+            self.sessions
+                .values()
+                .filter(|session| session.state.takes_flows())
+        };
         if sharing == Sharing::Small
             && let Some(session) = open().find(|session| {
                 session.stage == Stage::Active(Sharing::Small)
@@ -104,7 +109,11 @@ impl PoolState {
         {
             return Some(session.handle.id);
         }
-        if let Some(id) = self.idle.iter().rfind(|id| self.sessions[*id].is_usable()) {
+        if let Some(id) = self
+            .idle
+            .iter()
+            .rfind(|id| self.sessions[*id].state.takes_flows())
+        {
             return Some(*id);
         }
         if self.sessions.len() + self.dialing < options.max_sessions
@@ -157,7 +166,7 @@ impl PoolState {
         let held = self
             .idle
             .iter()
-            .filter(|id| self.sessions[*id].overdue_since().is_none())
+            .filter(|id| self.sessions[*id].state.late_since().is_none())
             .take(spares)
             .count();
         let wanted = (self.waiters.len() + spares - held).saturating_sub(self.dialing);
@@ -175,7 +184,7 @@ impl PoolState {
         }
         let pace = if self.backoff.failures() > 0 {
             let fresh = |session: &&PooledSession| {
-                session.standing == Standing::Fresh && session.handle.age(now) < YOUNG
+                session.state == SessionState::Authenticating && session.handle.age(now) < YOUNG
             };
             MAX_TRIALS.saturating_sub(self.sessions.values().filter(fresh).count())
         } else {
@@ -189,13 +198,13 @@ impl PoolState {
         if let Some(&id) = self
             .idle
             .iter()
-            .find(|id| self.sessions[*id].overdue_since().is_some())
+            .find(|id| self.sessions[*id].state.late_since().is_some())
         {
             return self.abort(id, Error::Silent);
         }
         let will_serve = |session: &PooledSession| {
             session.streams == 0
-                || (session.stage != Stage::Closing && session.overdue_since().is_none())
+                || (session.stage != Stage::Closing && session.state.late_since().is_none())
         };
         let leaving = self
             .evicted
@@ -205,7 +214,10 @@ impl PoolState {
         }
         // Without reuse every busy session is closing, and flows simply take turns.
         let candidates = self.sessions.values().filter_map(|session| {
-            let stalled = session.overdue_since().map(|since| since + STALL_TOLERANCE);
+            let stalled = session
+                .state
+                .late_since()
+                .map(|since| since + STALL_TOLERANCE);
             Some((
                 stalled.or(self.server.node.pool.reuse.then_some(now))?,
                 session.streams,
@@ -218,7 +230,8 @@ impl PoolState {
                 self.abort(
                     id,
                     self.sessions[&id]
-                        .overdue_since()
+                        .state
+                        .late_since()
                         .map_or(Error::AddressChanged, |_| Error::Silent),
                 );
             }
@@ -228,7 +241,7 @@ impl PoolState {
 
     fn spares(&self, now: Instant) -> usize {
         // Until the node has worked once, spares would only multiply its failures.
-        self.record.last_success.map_or(0, |_| {
+        self.history.last_success.map_or(0, |_| {
             self.demand.spares(now, self.server.node.pool.min_idle)
         })
     }
@@ -245,8 +258,8 @@ impl PoolState {
             self.close(self.idle[0]);
         }
         if self.sessions.values().any(|session| {
-            session.standing == Standing::Trusted
-                && session.proven
+            session.state == SessionState::Ready
+                && session.authenticated
                 && session.handle.age(now) > YOUNG
         }) && self.backoff.failures() == 0
         {
