@@ -24,6 +24,7 @@ use tasks::Driver;
 use super::closing;
 use super::server_info::ServerInfo;
 use super::session::{Outcome, Submission};
+use super::stream_flow::StreamFlow;
 use super::transport::Connector;
 use crate::config::Node;
 use crate::flow::{Error, Failure, Flow};
@@ -73,15 +74,12 @@ impl Pool {
     }
 
     /// Carries a flow until it ends. Dropping the future cuts the flow and frees all that it held.
-    pub async fn relay(&self, mut flow: Flow, patience: Patience) -> Result<(), Failure> {
+    pub async fn relay(&self, flow: Flow, patience: Patience) -> Result<(), Failure> {
         let server = &self.driver.server;
-        if matches!(flow.destination, Destination::Udp(_)) && !server.node.udp {
-            return Err(Failure {
-                error: Error::NoUdp,
-                undelivered: Some(flow),
-            });
+        if flow.is_udp() && !server.node.udp {
+            return Err(Failure::undelivered(Error::NoUdp, flow));
         }
-        let mut flow = StreamFlow::new(flow, &peer.counters);
+        let mut flow = StreamFlow::new(flow, &server.counters);
         let has_alternative = patience == Patience::Brief;
         let limit = if has_alternative {
             server.patience() * 2

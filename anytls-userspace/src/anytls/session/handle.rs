@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::state::SessionState;
+use crate::anytls::stream_flow::StreamFlow;
 use crate::anytls::transport::SocketId;
 use crate::flow::buffer::Spill;
 use crate::flow::{Endpoint, Error};
@@ -17,7 +18,7 @@ use crate::stats::Total;
 
 /// A flow, and the way back to the task that waits for its end.
 pub struct Submission {
-    pub flow: Flow,
+    pub flow: StreamFlow,
     /// Dropping the receiver cancels the flow.
     pub reply: oneshot::Sender<Outcome>,
     /// How many sessions have handed this flow back.

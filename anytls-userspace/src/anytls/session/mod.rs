@@ -263,7 +263,7 @@ impl<'a> Session<'a> {
         self.outbox.queue(
             Command::Psh,
             self.last_id,
-            &encode_destination(&submission.flow.destination),
+            &submission.flow.destination.encode(),
         );
         submission
             .flow

@@ -11,7 +11,8 @@ use tokio::time::Instant;
 
 use super::{PoolState, PooledSession, Stage, Waiter, YOUNG};
 use crate::anytls::session::SessionState;
-use crate::flow::{Destination, Error, Flow, Sharing};
+use crate::anytls::stream_flow::{Destination, StreamFlow};
+use crate::flow::{Error, Sharing};
 
 const MAX_DIALS: usize = 32;
 /// Dials and unauthenticated sessions at once, while the node is failing.
@@ -84,7 +85,7 @@ impl PoolState {
     }
 
     /// UDP never holds a session up, so in a busy pool it leaves the sessions to TCP, which does.
-    fn sharing_for(&self, flow: &Flow) -> Sharing {
+    fn sharing_for(&self, flow: &StreamFlow) -> Sharing {
         let busy =
             (self.sessions.len() - self.idle.len()) * 4 >= self.server.node.pool.max_sessions;
         if busy && matches!(flow.destination, Destination::Udp(_)) {
