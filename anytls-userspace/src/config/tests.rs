@@ -1,6 +1,8 @@
 use std::fmt::Write as _;
 use std::fs;
+use std::path::Path;
 
+use super::reader::Document;
 use super::*;
 use crate::net::tls::Trust;
 

@@ -2,10 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::Value;
-use crate::config::error::{Error, closest, quote};
-
-pub(super) const MERGE: &str = "<<";
+use super::document::{MERGE, Value};
+use super::error::Error;
+use super::words::{closest, quote};
 
 pub struct Table<'a> {
     value: Value<'a>,
@@ -26,17 +25,19 @@ pub struct Unknown<'a> {
     pub suggestion: Option<&'static str>,
 }
 
-impl<'a> Table<'a> {
-    pub(super) fn new(value: Value<'a>) -> Result<Self, Error> {
+impl<'a> Value<'a> {
+    pub fn table(self) -> Result<Table<'a>, Error> {
         let mut entries = Vec::new();
-        collect(value, &mut entries, &mut HashSet::new())?;
-        Ok(Self {
-            value,
+        collect(self, &mut entries, &mut HashSet::new())?;
+        Ok(Table {
+            value: self,
             entries,
             known: Vec::new(),
         })
     }
+}
 
+impl<'a> Table<'a> {
     /// The value of `key`, unless it is absent or left empty.
     pub fn get(&mut self, key: &'static str) -> Option<Value<'a>> {
         self.get_verbatim(key).filter(|value| !value.is_null())

@@ -7,8 +7,9 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use super::{Document, Kind, narrow, text::too_large};
-use crate::config::Error;
+use super::document::{Document, Kind, narrow};
+use super::error::Error;
+use super::file::too_large;
 
 pub const MAX_BYTES: usize = 4 << 20;
 /// Keys, values and list entries, with aliases expanded. A node takes about 20.
@@ -18,7 +19,13 @@ const MAX_EXPANDED_BYTES: usize = 2 * MAX_BYTES;
 const EXPLOSION: &str = "the file holds too many values once its aliases are expanded";
 const TAGGED: &str = "a value starts with `!`";
 
-pub(super) fn parse(text: &str) -> Result<Document, Error> {
+impl Document {
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        parse(text)
+    }
+}
+
+fn parse(text: &str) -> Result<Document, Error> {
     if text.len() > MAX_BYTES {
         return Err(too_large(MAX_BYTES));
     }

@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
 
-use crate::config::Error;
+use super::document::narrow;
+use super::error::Error;
 
 /// Reads at most `limit` bytes. The error does not name the file.
 pub fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>, Error> {
@@ -40,7 +41,7 @@ pub fn decode(bytes: Vec<u8>) -> Result<String, Error> {
             return String::from_utf8(bytes).map_err(|error| {
                 let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
                 let line = valid.split(|byte| *byte == b'\n').count();
-                invalid().at(Some(super::narrow(line)), String::new())
+                invalid().at(Some(narrow(line)), String::new())
             });
         }
     };

@@ -1,0 +1,110 @@
+//! The whole file: its top-level keys, and the order in which the sections are read.
+
+use std::path::Path;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use super::reader::{self, Document, Value};
+use super::{
+    Controller, Dns, Error, Group, Lan, Mixed, Node, NodeDefaults, ProxyProvider, Rules, Warnings,
+    controller, dns, exits, foreign, lan, rules,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub lan: Option<Lan>,
+    pub on_failure: OnFailure,
+    pub log_level: LevelFilter,
+    /// How long a UDP flow may be silent in both directions.
+    pub udp_timeout: Duration,
+    /// Already applied to `nodes`. Its `socket` is also for flows that the daemon sends direct.
+    pub defaults: NodeDefaults,
+    pub nodes: Vec<Node>,
+    pub providers: Vec<ProxyProvider>,
+    pub groups: Vec<Group>,
+    pub mixed: Mixed,
+    pub rules: Rules,
+    pub dns: Dns,
+    pub controller: Option<Controller>,
+}
+
+pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
+    ("silent", LevelFilter::OFF),
+    ("error", LevelFilter::ERROR),
+    ("warning", LevelFilter::WARN),
+    ("warn", LevelFilter::WARN),
+    ("info", LevelFilter::INFO),
+    ("debug", LevelFilter::DEBUG),
+    ("trace", LevelFilter::TRACE),
+];
+
+/// What happens to LAN traffic while the daemon is not running.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnFailure {
+    #[default]
+    Direct,
+    Block,
+}
+
+#[derive(Debug)]
+pub struct Loaded {
+    pub config: Config,
+    pub warnings: Vec<String>,
+}
+
+pub fn load(path: &Path) -> Result<Loaded, Error> {
+    reader::read_file(path, reader::MAX_BYTES)
+        .and_then(reader::decode)
+        .and_then(|text| parse(&text, path.parent().unwrap_or(Path::new(""))))
+        .map_err(|error| error.in_file(path))
+}
+
+/// Relative paths in `text` start from `base_dir`.
+pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
+    let document = Document::parse(text)?;
+    let mut top = document.root().table()?;
+    let mut warnings = Warnings::default();
+
+    let lan = top.read("lan", lan::read)?;
+    let on_failure = top.read("on-failure", on_failure)?.unwrap_or_default();
+    let log_level = top.read("log-level", |value| value.choice(&LOG_LEVELS))?;
+    let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
+    let defaults = NodeDefaults::default().overridden(&mut top)?;
+    let controller = controller::read(&mut top, base_dir, &mut warnings)?;
+    let dns = dns::Sections::take(&mut top)?;
+    let mixed = Mixed::read(&mut top, &mut warnings)?;
+    let exits = exits::Sections::take(&mut top);
+    let rules = rules::Sections::take(&mut top)?;
+    // Every section has been asked for by now. A misspelt one explains what would fail below.
+    foreign::check(&top, &mut warnings)?;
+
+    let mut exits = exits.read(&defaults, base_dir, &mut warnings)?;
+    let rules = rules.read(&exits.names, lan.as_ref(), base_dir, &mut warnings)?;
+    exits.note_targets(rules.list.iter().map(|rule| &rule.target));
+    let dns = dns.read(&exits.names, &rules.providers, &mut warnings)?;
+    if lan.is_none() && mixed.listen.is_empty() {
+        return Err(Error::new("`lan` is missing, so there is nothing to serve").fix(lan::EXAMPLE));
+    }
+
+    let config = Config {
+        lan,
+        on_failure,
+        log_level: log_level.unwrap_or(LevelFilter::INFO),
+        udp_timeout: udp_timeout.unwrap_or(Duration::from_mins(5)),
+        defaults,
+        nodes: exits.nodes,
+        providers: exits.providers,
+        groups: exits.groups,
+        mixed,
+        rules,
+        dns,
+        controller,
+    };
+    let warnings = warnings.into_lines();
+    Ok(Loaded { config, warnings })
+}
+
+fn on_failure(value: Value<'_>) -> Result<OnFailure, Error> {
+    value.choice(&[("direct", OnFailure::Direct), ("block", OnFailure::Block)])
+}
