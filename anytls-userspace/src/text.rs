@@ -1,6 +1,19 @@
-//! Keeps text from outside (node names, alerts) from acting on a terminal or forging a log line.
+//! Text from outside: decodes it, and keeps it from acting on a terminal or forging a log line.
 
+use std::borrow::Cow;
 use std::fmt::{self, Write};
+
+pub struct Decoded<'a> {
+    pub text: Cow<'a, str>,
+    /// Some bytes were not valid, and U+FFFD stands in their place.
+    pub is_damaged: bool,
+}
+
+/// A file or a download as text: UTF-8, or what its byte-order mark says, without that mark.
+pub fn decode(bytes: &[u8]) -> Decoded<'_> {
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    Decoded { text, is_damaged }
+}
 
 /// Displays text with its control and direction-changing characters escaped.
 pub struct Printable<'a>(pub &'a str);
@@ -56,6 +69,23 @@ pub fn c_field<const N: usize>(text: &str) -> [u8; N] {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_byte_order_mark_chooses_the_encoding_and_goes() {
+        let marked = "\u{feff}東 a";
+        let utf16 = |unit: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(unit).collect();
+        let files: [Vec<u8>; 3] = [
+            marked.into(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+        ];
+        for bytes in files {
+            let Decoded { text, is_damaged } = decode(&bytes);
+            assert_eq!((&*text, is_damaged), ("東 a", false));
+        }
+        let Decoded { text, is_damaged } = decode(b"caf\xe9");
+        assert_eq!((&*text, is_damaged), ("caf\u{fffd}", true));
+    }
 
     #[test]
     fn escapes_what_a_terminal_would_obey() {

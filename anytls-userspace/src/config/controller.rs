@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use super::reader::{Table, Value};
-use super::{Error, Secret, Warnings};
+use super::{Error, Rank, Secret, Warning, Warnings};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Controller {
@@ -39,8 +39,10 @@ pub(super) fn read(
     let address = address(listen)?;
     let secret = secret.map(read_secret).transpose()?;
     if secret.is_none() && !address.ip().to_canonical().is_loopback() {
-        let error = listen.error("an address that other machines can reach needs a `secret`");
-        return Err(error.fix("set `secret`, or listen on 127.0.0.1"));
+        let message = "the API and its dashboard are off, since without a `secret` any machine could \
+                       use `external-controller`; set one, or listen on 127.0.0.1";
+        warnings.add(Warning::new(Rank::Security, message));
+        return Ok(None);
     }
     let origins = cors.map(|cors| origins(cors, secret.is_some(), warnings));
     Ok(Some(Controller {
@@ -135,13 +137,9 @@ mod tests {
         for address in [":9090", "0.0.0.0:9090", "[::]:9090", "192.0.2.1:9090"] {
             let open = format!("external-controller: '{address}'\n");
             for no_secret in ["", "secret: ''", "secret:"] {
-                assert!(
-                    parse(&(open.clone() + no_secret))
-                        .unwrap_err()
-                        .contains("`secret`")
-                );
+                assert_eq!(parse(&(open.clone() + no_secret)), Ok(None));
             }
-            assert!(parse(&(open + "secret: s")).is_ok());
+            assert!(parse(&(open + "secret: s")).unwrap().is_some());
         }
         assert_eq!(parse("external-controller: ''\nsecret: s"), Ok(None));
     }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::dns_policy::{DnsEffect, DnsPolicy, PolicyReader};
-use super::error::{Error, Warnings};
 use super::hosts::Hosts;
 use super::name_server::{NO_HTTP3, NameServer, ServerReader};
+use super::reader::{Error, Warnings};
 use super::reader::{Table, Value};
 use super::rule_providers::RuleProvider;
 
@@ -269,13 +269,7 @@ fn tuning(table: &mut Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
             warnings.lacking(&format!("dns.{key}"), "these need no tuning");
         }
     }
-    for key in table.unknown() {
-        if key.suggestion.is_some() {
-            return Err(key.error());
-        }
-        warnings.lacking(&format!("dns.{}", key.name()), "ignored");
-    }
-    Ok(())
+    table.unknown().try_for_each(|key| key.report())
 }
 
 fn switch(table: &mut Table<'_>, key: &'static str, default: bool) -> Result<bool, Error> {

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 
 use super::condition::{Condition, End};
-use super::error::{Error, quote};
 use super::name_pattern::NamePattern;
 use super::name_server::{NameServer, ServerReader};
+use super::reader::{Error, quote};
 use super::reader::{Table, Value};
 use super::rule_providers::RuleProvider;
 

@@ -7,14 +7,15 @@ use std::sync::Arc;
 use super::groups::{self, GroupReader};
 use super::reader::{Table, Value};
 use super::{
-    Error, Group, Node, NodeDefaults, NodeReader, Origin, ProxyProvider, Target, Warnings,
-    proxy_providers, quote, rules,
+    Error, Group, Node, NodeDefaults, NodeReader, Origin, ProxyProvider, Rank, Target, Warning,
+    Warnings, proxies, proxy_providers, quote, rules,
 };
 
 const MAX_GROUPS: usize = 1024;
 
 /// The keys, fetched before anything is read.
 pub(super) struct Sections<'a> {
+    root: Value<'a>,
     proxies: Option<Value<'a>>,
     providers: Option<Value<'a>>,
     groups: Option<Value<'a>>,
@@ -35,8 +36,9 @@ pub(super) struct Exits {
 }
 
 impl<'a> Sections<'a> {
-    pub fn take(top: &mut Table<'a>) -> Self {
+    pub fn take(root: Value<'a>, top: &mut Table<'a>) -> Self {
         Self {
+            root,
             proxies: top.get("proxies"),
             providers: top.get("proxy-providers"),
             groups: top.get("proxy-groups"),
@@ -60,19 +62,20 @@ impl<'a> Sections<'a> {
             warnings,
         };
         for entry in entries(self.proxies)? {
-            exits.add_proxy(entry, &mut reader)?;
+            entry.recover(exits.add_proxy(entry, &mut reader))?;
         }
-        let groups = entries(self.groups)?;
-        if let Some(entry) = groups.get(MAX_GROUPS) {
+        proxies::warn_of_unverified(&exits.nodes, warnings);
+        let listed = entries(self.groups)?;
+        if let Some(entry) = listed.get(MAX_GROUPS) {
             return Err(entry.error(format!("more than {MAX_GROUPS} groups")));
         }
-        let mut names = Vec::new();
-        for entry in &groups {
-            let mut table = entry.table()?;
-            let name = table
-                .get_verbatim("name")
-                .ok_or_else(|| table.missing("name"))?;
-            names.push(exits.claim(name.word()?, *entry, "groups or nodes")?);
+        let (mut names, mut groups) = (Vec::new(), Vec::new());
+        for entry in listed {
+            let name = name_of(entry).and_then(|it| exits.claim(it, entry, "groups or nodes"));
+            if let Some(name) = entry.recover(name)? {
+                names.push(name);
+                groups.push(entry);
+            }
         }
         names.extend(exits.nodes.iter().map(|node| node.name.clone()));
         names.extend(exits.aliases.iter().map(|alias| alias.name.clone()));
@@ -93,12 +96,23 @@ impl<'a> Sections<'a> {
             warnings,
         };
         for (entry, name) in groups.iter().zip(&names) {
-            exits.groups.push(reader.read(name.clone(), *entry)?);
+            let group = entry.recover(reader.read(name.clone(), *entry))?;
+            let group = group.unwrap_or_else(|| Group::alias(name.clone(), None));
+            exits.groups.push(group);
         }
-        groups::check_nesting(&exits.groups, &groups)?;
+        (self.root).recover(groups::check_nesting(&exits.groups, &groups))?;
         exits.names = names;
+        if self.root.has_errors() {
+            return Ok(exits);
+        }
         exits.complete(warnings)
     }
+}
+
+fn name_of(entry: Value<'_>) -> Result<&str, Error> {
+    let mut table = entry.table()?;
+    let name = table.get_verbatim("name");
+    name.ok_or_else(|| table.missing("name"))?.word()
 }
 
 impl Exits {
@@ -110,20 +124,31 @@ impl Exits {
                 return Ok(());
             }
             // A link has no name by which the rest of the file could need it.
-            Err(error) if error.is_unsupported() && entry.is_table() => error,
-            Err(error) => return Err(error),
+            Err(error) if !entry.is_table() => return Err(error),
+            Err(error) => error,
         };
-        let mut table = entry.table()?;
-        let Some(name) = table.get_verbatim("name") else {
+        let Ok(name) = name_of(entry) else {
             return Err(error);
         };
-        let name = self.claim(name.word()?, entry, "nodes")?;
+        let name = self.claim(name, entry, "nodes")?;
+        if !error.is_unsupported() {
+            // What refers to it is not at fault.
+            self.skipped.push((name, error.clone()));
+            return Err(error);
+        }
+        let mut table = entry.table()?;
         let target = match table.read("type", Value::word)? {
             Some("direct" | "dns") => Target::Direct,
             Some("reject") => Target::Reject,
             _ => {
-                let message = format!("{}, so these nodes are left out", error.cause());
-                reader.warnings.lacking(&name, &message);
+                let cause = match table.read("type", Value::word)? {
+                    Some(kind) if !kind.eq_ignore_ascii_case("anytls") => {
+                        "only AnyTLS is supported"
+                    }
+                    _ => error.cause(),
+                };
+                let message = format!("{cause}, so these nodes are left out");
+                (reader.warnings).add(Warning::new(Rank::Traffic, message).about(&name));
                 self.skipped.push((name, error));
                 return Ok(());
             }
@@ -132,10 +157,8 @@ impl Exits {
             .iter()
             .any(|key| table.get(key).is_some())
         {
-            reader.warnings.about(
-                &name,
-                "these are plain DIRECT, with no interface, mark or dialer of their own",
-            );
+            let message = "these are plain DIRECT, with no interface, mark or dialer of their own";
+            (reader.warnings).add(Warning::new(Rank::Traffic, message).about(&name));
         }
         self.aliases.push(Group::alias(name, Some(target)));
         Ok(())

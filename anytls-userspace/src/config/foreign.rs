@@ -25,19 +25,33 @@ const INSTEAD: &[(&[&str], &str)] = &[
         "these need no tuning"),
 ];
 
-/// Makes one warning of them all, and an error of what looks like a slip.
+/// Without these, every name that they define would be an error too.
+const DEFINE_NAMES: [&str; 4] = [
+    "proxies",
+    "proxy-providers",
+    "proxy-groups",
+    "rule-providers",
+];
+
+/// Makes one warning of them all, and an error of what looks like a mistake.
 pub(super) fn check(top: &Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
+    let has_proxies = top.entries().any(|(name, _)| name == "proxies");
     for key in top.unknown() {
         let name = key.name();
-        match (name, INSTEAD.iter().find(|(keys, _)| keys.contains(&name))) {
-            (_, Some((_, instead))) => warnings.lacking(name, instead),
-            ("proxy" | "Proxy" | "node" | "nodes", _) => {
-                return Err(key.error().fix("did you mean `proxies`?"));
+        if let Some((_, instead)) = INSTEAD.iter().find(|(keys, _)| keys.contains(&name)) {
+            warnings.lacking(name, instead);
+        } else if key.holds_anchors() {
+            if key.suggestion.is_some() {
+                key.ignore();
             }
-            _ if key.suggestion.is_some() => return Err(key.error()),
-            ("interfaces", _) => return Err(key.error().fix("indent it under `lan`")),
-            _ if name.starts_with("x-") => {}
-            _ => warnings.about(name, "these top-level keys are ignored"),
+        } else if matches!(name, "proxy" | "Proxy" | "node" | "nodes") && !has_proxies {
+            return Err(key.error().fix("did you mean `proxies`?"));
+        } else if key.suggestion.is_some_and(|it| DEFINE_NAMES.contains(&it)) {
+            return Err(key.error());
+        } else if name == "interfaces" {
+            top.note(key.error().fix("indent it under `lan`"))?;
+        } else {
+            key.report()?;
         }
     }
     Ok(())

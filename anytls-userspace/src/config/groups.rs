@@ -126,8 +126,9 @@ impl<'a> GroupReader<'a> {
             icon: table.read("icon", Value::text)?.map(String::from),
             name,
         };
-        self.note_ignored(&mut table, &group.name)?;
-        if is_empty {
+        self.note_ignored(&mut table, &group.name);
+        table.finish()?;
+        if is_empty && !entry.has_errors() {
             let error = entry.error("the group has no members");
             return Err(error.fix("give it `proxies`, `use` or `include-all: true`"));
         }
@@ -148,7 +149,10 @@ impl<'a> GroupReader<'a> {
                     );
                     Target::Proxy(name.into())
                 }
-                (Err(error), _) => return Err(entry.place(error)),
+                (Err(error), _) => {
+                    entry.note(entry.place(error))?;
+                    continue;
+                }
             });
         }
         Ok(members)
@@ -169,15 +173,11 @@ impl<'a> GroupReader<'a> {
                     }
                 })
         };
-        table
-            .read("use", Value::list)?
-            .into_iter()
-            .flatten()
-            .map(find)
-            .collect()
+        let used = table.read("use", |list| list.each(find))?;
+        Ok(used.unwrap_or_default())
     }
 
-    fn note_ignored(&mut self, table: &mut Table<'_>, group: &str) -> Result<(), Error> {
+    fn note_ignored(&mut self, table: &mut Table<'_>, group: &str) {
         // One failed flow is enough for us.
         table.get("max-failed-times");
         for key in ["interface-name", "routing-mark", "empty-fallback"] {
@@ -186,17 +186,6 @@ impl<'a> GroupReader<'a> {
                     .about(group, &format!("`{key}` is ignored on these groups"));
             }
         }
-        for key in table.unknown() {
-            if key.suggestion.is_some() {
-                return Err(key.error());
-            }
-            let message = format!(
-                "the unknown key {} is ignored on these groups",
-                quote(key.name())
-            );
-            self.warnings.about(group, &message);
-        }
-        Ok(())
     }
 }
 

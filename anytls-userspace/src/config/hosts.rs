@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use super::error::Error;
 use super::name_pattern::host_name;
+use super::reader::Error;
 use super::reader::Value;
 
 const MAX_ADDRESSES: usize = 64;

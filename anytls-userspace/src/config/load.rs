@@ -54,40 +54,45 @@ pub struct Loaded {
 }
 
 pub fn load(path: &Path) -> Result<Loaded, Error> {
-    reader::read_file(path, reader::MAX_BYTES)
-        .and_then(reader::decode)
+    reader::read_text(path, reader::MAX_BYTES)
         .and_then(|text| parse(&text, path.parent().unwrap_or(Path::new(""))))
         .map_err(|error| error.in_file(path))
 }
 
 /// Relative paths in `text` start from `base_dir`.
 pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
-    let document = Document::parse(text)?;
-    let mut top = document.root().table()?;
     let mut warnings = Warnings::default();
+    let document = Document::parse(text)?;
+    let (config, unknown_keys) = document.read_whole(|root| read(root, base_dir, &mut warnings))?;
+    warnings.append(unknown_keys);
+    let warnings = warnings.into_lines();
+    Ok(Loaded { config, warnings })
+}
 
+fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Config, Error> {
+    let mut top = root.table()?;
     let lan = top.read("lan", lan::read)?;
     let on_failure = top.read("on-failure", on_failure)?.unwrap_or_default();
     let log_level = top.read("log-level", |value| value.choice(&LOG_LEVELS))?;
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
     let defaults = NodeDefaults::default().overridden(&mut top)?;
-    let controller = controller::read(&mut top, base_dir, &mut warnings)?;
+    let controller = root.recover(controller::read(&mut top, base_dir, warnings))?;
     let dns = dns::Sections::take(&mut top)?;
-    let mixed = Mixed::read(&mut top, &mut warnings)?;
-    let exits = exits::Sections::take(&mut top);
+    let mixed = Mixed::read(&mut top, warnings)?;
+    let exits = exits::Sections::take(root, &mut top);
     let rules = rules::Sections::take(&mut top)?;
     // Every section has been asked for by now. A misspelt one explains what would fail below.
-    foreign::check(&top, &mut warnings)?;
+    foreign::check(&top, warnings)?;
 
-    let mut exits = exits.read(&defaults, base_dir, &mut warnings)?;
-    let rules = rules.read(&exits.names, lan.as_ref(), base_dir, &mut warnings)?;
+    let mut exits = exits.read(&defaults, base_dir, warnings)?;
+    let rules = rules.read(&exits.names, lan.as_ref(), base_dir, warnings)?;
     exits.note_targets(rules.list.iter().map(|rule| &rule.target));
-    let dns = dns.read(&exits.names, &rules.providers, &mut warnings)?;
-    if lan.is_none() && mixed.listen.is_empty() {
+    let dns = root.recover(dns.read(&exits.names, &rules.providers, warnings))?;
+    if lan.is_none() && mixed.listen.is_empty() && !root.has_errors() {
         return Err(Error::new("`lan` is missing, so there is nothing to serve").fix(lan::EXAMPLE));
     }
 
-    let config = Config {
+    Ok(Config {
         lan,
         on_failure,
         log_level: log_level.unwrap_or(LevelFilter::INFO),
@@ -98,11 +103,9 @@ pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
         groups: exits.groups,
         mixed,
         rules,
-        dns,
-        controller,
-    };
-    let warnings = warnings.into_lines();
-    Ok(Loaded { config, warnings })
+        dns: dns.unwrap_or_default(),
+        controller: controller.flatten(),
+    })
 }
 
 fn on_failure(value: Value<'_>) -> Result<OnFailure, Error> {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ipnet::IpNet;
 
 use super::reader::{Table, Value};
-use super::{Error, Secret, Warnings};
+use super::{Error, Rank, Secret, Warning, Warnings};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mixed {
@@ -48,10 +48,11 @@ impl Mixed {
         };
         let is_open = mixed.users.is_empty() && mixed.allowed.is_none();
         if is_open && address.is_unspecified() && !mixed.listen.is_empty() {
-            warnings.push(
+            warnings.add(Warning::new(
+                Rank::Security,
                 "`allow-lan` opens `mixed-port` to whoever the firewall lets in, on the WAN too; \
                  `authentication`, `bind-address` or `lan-allowed-ips` would narrow that",
-            );
+            ));
         }
         Ok(mixed)
     }
@@ -85,12 +86,14 @@ fn bind_address(value: Value<'_>) -> Result<IpAddr, Error> {
 
 fn users(value: Value<'_>) -> Result<Vec<Secret>, Error> {
     let user = |entry: Value<'_>| match entry.text() {
-        Ok(text) if text.contains(':') => Ok(Secret::new(text)),
+        Ok(text) if text.contains(':') => Ok(Some(Secret::new(text))),
+        // Templates leave an empty entry for the user to fill in.
+        Ok("") => Ok(None),
         _ => Err(entry
             .error("expected `user:password`")
             .fix("put it in quotes, with no space after the colon")),
     };
-    value.list()?.map(user).collect()
+    Ok(value.each(user)?.into_iter().flatten().collect())
 }
 
 fn prefixes(value: Value<'_>) -> Result<Vec<IpNet>, Error> {
@@ -101,5 +104,5 @@ fn prefixes(value: Value<'_>) -> Result<Vec<IpNet>, Error> {
             .or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
         prefix.map_err(|_| entry.error("expected an address or a prefix, such as 192.168.1.0/24"))
     };
-    value.list()?.map(prefix).collect()
+    value.each(prefix)
 }

@@ -45,7 +45,7 @@ pub use name_server::{NameServer, Protocol, Remote};
 pub use node::{Node, PoolOptions, Secret};
 pub use proxies::{NodeDefaults, NodeReader, Origin};
 pub use proxy_providers::{NodeSource, ProxyProvider};
-pub use reader::{Error, Warnings, closest, quote};
+pub use reader::{Error, Rank, Warning, Warnings, closest, quote};
 pub use rule::{Mode, Rule, Target};
 pub use rule_providers::{Behavior, ListSource, MAX_LIST_BYTES, RuleProvider};
 pub use rules::Rules;

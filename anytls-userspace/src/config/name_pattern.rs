@@ -1,6 +1,6 @@
 //! The ways in which rules and lists describe host names.
 
-use super::error::Error;
+use super::reader::Error;
 
 /// All text is in lower case, except a regular expression's.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,10 +8,11 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 
 use super::reader::{self, Table, Value};
-use super::{Error, Node, PoolOptions, Secret, Warnings, lan, link, quote};
+use super::{Error, Node, PoolOptions, Rank, Secret, Warning, Warnings, lan, link, quote};
 use crate::net::IpVersion;
 use crate::net::socket::SocketOptions;
 use crate::net::tls::{TlsOptions, Trust};
+use crate::text;
 
 /// Settings that the top level gives every node and that each node may override.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,29 +38,21 @@ impl NodeDefaults {
     /// These settings with the keys of `table` applied.
     pub fn overridden(&self, table: &mut Table<'_>) -> Result<Self, Error> {
         let mut new = self.clone();
-        if let Some(value) = table.get("client-metadata") {
-            new.client_metadata = value.text()?.into();
-            if new.client_metadata.len() > 255 || new.client_metadata.contains(char::is_control) {
-                return Err(value.error("expected one line of at most 255 bytes"));
-            }
+        if let Some(text) = table.read("client-metadata", client_metadata)? {
+            new.client_metadata = text.into();
         }
-        if let Some(value) = table.get("ip-version") {
-            new.ip_version = value.choice(&[
-                ("dual", IpVersion::Dual),
-                ("ipv4", IpVersion::V4),
-                ("ipv6", IpVersion::V6),
-                ("ipv4-prefer", IpVersion::PreferV4),
-                ("ipv6-prefer", IpVersion::PreferV6),
-            ])?;
+        if let Some(version) = table.read("ip-version", ip_version)? {
+            new.ip_version = version;
         }
-        if let Some(value) = table.get("routing-mark") {
-            new.socket.routing_mark = NonZeroU32::new(value.number(0..=u32::MAX)?);
+        if let Some(mark) = table.read("routing-mark", |value| value.number(0..=u32::MAX))? {
+            new.socket.routing_mark = NonZeroU32::new(mark);
         }
-        if let Some(value) = table.get("interface-name") {
-            new.socket.interface = match value.text()?.trim() {
-                "" => None,
-                _ => Some(lan::interface_name(value)?),
-            };
+        let interface = |value: Value<'_>| match value.text()?.trim() {
+            "" => Ok(None),
+            _ => lan::interface_name(value).map(Some),
+        };
+        if let Some(interface) = table.read("interface-name", interface)? {
+            new.socket.interface = interface;
         }
 
         let pool = &mut new.pool;
@@ -71,18 +64,35 @@ impl NodeDefaults {
             let seconds = table.read(key, |value| value.seconds(0..=86_400))?;
             *setting = seconds.filter(|s| !s.is_zero()).unwrap_or(*setting);
         }
-        if let Some(value) = table.get("max-sessions") {
-            pool.max_sessions = value.number(1..=MAX_SESSIONS)?;
-            pool.min_idle = pool.min_idle.map(|idle| idle.min(pool.max_sessions));
+        if let Some(most) = table.read("max-sessions", |value| value.number(1..=MAX_SESSIONS))? {
+            pool.max_sessions = most;
+            pool.min_idle = pool.min_idle.map(|idle| idle.min(most));
         }
-        if let Some(value) = table.get("min-idle-session") {
-            pool.min_idle = Some(value.number(0..=pool.max_sessions)?);
-        }
-        if let Some(value) = table.get("disable-reuse") {
-            pool.reuse = !value.boolean()?;
+        let spares = table.read("min-idle-session", |it| it.number(0..=pool.max_sessions))?;
+        pool.min_idle = spares.or(pool.min_idle);
+        if let Some(disable) = table.read("disable-reuse", Value::boolean)? {
+            pool.reuse = !disable;
         }
         Ok(new)
     }
+}
+
+fn client_metadata(value: Value<'_>) -> Result<&str, Error> {
+    let text = value.text()?;
+    if text.len() > 255 || text.contains(char::is_control) {
+        return Err(value.error("expected one line of at most 255 bytes"));
+    }
+    Ok(text)
+}
+
+fn ip_version(value: Value<'_>) -> Result<IpVersion, Error> {
+    value.choice(&[
+        ("dual", IpVersion::Dual),
+        ("ipv4", IpVersion::V4),
+        ("ipv6", IpVersion::V6),
+        ("ipv4-prefer", IpVersion::PreferV4),
+        ("ipv6-prefer", IpVersion::PreferV6),
+    ])
 }
 
 /// Reads nodes from the user's file or from a subscription.
@@ -94,7 +104,7 @@ pub struct NodeReader<'a> {
 
 #[derive(Clone, Copy)]
 pub enum Origin<'a> {
-    /// The user wrote it: paths start from this folder, and an unknown key is an error.
+    /// The user wrote it: paths start from this folder, and unknown keys are reported.
     Local(&'a Path),
     /// A provider wrote it: it may name no file, and unknown keys are ignored.
     Downloaded,
@@ -122,27 +132,41 @@ impl NodeReader<'_> {
 
     pub fn table(&mut self, mut table: Table<'_>) -> Result<Node, Error> {
         refuse_unsupported(&mut table)?;
-        let server = host(table.require("server")?)?;
-        let port = table.require("port")?.number(1..=u16::MAX)?;
-        let name = match table.get_verbatim("name").map(Value::text).transpose()? {
-            Some(name) if !name.trim().is_empty() => name.trim().to_owned(),
-            _ => format!("{}:{port}", server.to_str()),
-        };
-        let password = password(&mut table)?;
+        // Every key is read before the first error ends this, so that all errors are noted.
+        let server = table.require("server").and_then(host);
+        let port = table.require("port").and_then(|it| it.number(1..=u16::MAX));
+        let password = password(&mut table);
+        let name = table.get_verbatim("name").map(Value::text).transpose();
+        let sni = filled(&mut table, "sni").or(filled(&mut table, "servername"));
+        let sni = sni.map(host).transpose();
+        let trust = self.trust(&mut table);
+        let errors = [
+            server.as_ref().err(),
+            port.as_ref().err(),
+            password.as_ref().err(),
+            sni.as_ref().err(),
+            trust.as_ref().err(),
+        ];
+        for error in errors.into_iter().flatten() {
+            table.note(error.clone())?;
+        }
         let udp = table.read("udp", Value::boolean)?.unwrap_or(true);
         let settings = self.defaults.overridden(&mut table)?;
-        let tls = TlsOptions {
-            server_name: match filled(&mut table, "sni").or(filled(&mut table, "servername")) {
-                Some(value) => host(value)?,
-                None => server.clone(),
-            },
-            alpn: table.read("alpn", alpn)?.unwrap_or_default(),
-            trust: self.trust(&mut table, &name)?,
-        };
-        self.note_ignored(&mut table, &name)?;
+        let alpn = table.read("alpn", alpn)?.unwrap_or_default();
+        note_ignored(&mut table, self.warnings)?;
         if matches!(self.origin, Origin::Local(_)) {
             table.finish()?;
         }
+        let (server, port, password) = (server?, port?, password?);
+        let name = match name?.map(str::trim) {
+            Some(name) if !name.is_empty() => name.to_owned(),
+            _ => format!("{}:{port}", server.to_str()),
+        };
+        let tls = TlsOptions {
+            server_name: sni?.unwrap_or_else(|| server.clone()),
+            alpn,
+            trust: trust?,
+        };
         Ok(Node {
             name: name.into(),
             server: server.to_str().into_owned(),
@@ -157,7 +181,7 @@ impl NodeReader<'_> {
         })
     }
 
-    fn trust(&mut self, table: &mut Table<'_>, name: &str) -> Result<Trust, Error> {
+    fn trust(&self, table: &mut Table<'_>) -> Result<Trust, Error> {
         let skip = table.read("skip-cert-verify", Value::boolean)? == Some(true);
         match (filled(table, "fingerprint"), filled(table, "ca-file")) {
             (Some(_), Some(file)) => Err(file
@@ -165,10 +189,7 @@ impl NodeReader<'_> {
                 .fix("remove one of the two")),
             // Providers pair a pin with `skip-cert-verify`, and the pin is what they mean.
             (Some(value), None) => pin(value).map(Trust::Pin),
-            (None, _) if skip => {
-                self.warnings.about(name, UNVERIFIED);
-                Ok(Trust::Anything)
-            }
+            (None, _) if skip => Ok(Trust::Anything),
             (None, Some(file)) => match self.origin {
                 Origin::Local(folder) => roots(file, folder),
                 Origin::Downloaded => Err(file.error("a subscription may not name a local file")),
@@ -176,21 +197,33 @@ impl NodeReader<'_> {
             (None, None) => Ok(Trust::SystemRoots),
         }
     }
+}
 
-    fn note_ignored(&mut self, table: &mut Table<'_>, name: &str) -> Result<(), Error> {
-        if let Some(value) = filled(table, "client-fingerprint")
-            && !value.word()?.eq_ignore_ascii_case("none")
-        {
-            self.warnings.lacking(name, NO_IMITATION);
-        }
-        for key in ["tfo", "mptcp"] {
-            if table.read(key, Value::boolean)? == Some(true) {
-                let message = format!("`{key}` is ignored, and these nodes use ordinary TCP");
-                self.warnings.lacking(name, &message);
-            }
-        }
-        Ok(())
+pub(super) fn warn_of_unverified(nodes: &[Node], warnings: &mut Warnings) {
+    for node in nodes.iter().filter(|it| it.tls.trust == Trust::Anything) {
+        warnings.add(unverified(&node.name));
     }
+}
+
+pub(super) fn unverified(subject: &str) -> Warning {
+    let message = "`skip-cert-verify` lets anyone on the path pose as these nodes and read their \
+                   traffic (`fingerprint` or `ca-file` would not)";
+    Warning::new(Rank::Security, message).about(subject)
+}
+
+/// Keys of a node or of an `override` that we have no use for.
+pub(super) fn note_ignored(table: &mut Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
+    if let Some(value) = filled(table, "client-fingerprint")
+        && !value.word()?.eq_ignore_ascii_case("none")
+    {
+        warnings.lacking("client-fingerprint", "TLS imitates no browser");
+    }
+    for key in ["tfo", "mptcp"] {
+        if table.read(key, Value::boolean)? == Some(true) {
+            warnings.lacking(key, "nodes are reached over ordinary TCP");
+        }
+    }
+    Ok(())
 }
 
 /// Options without which the node cannot be reached, or would be reached less safely than asked.
@@ -292,8 +325,8 @@ pub(super) fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {
     let name = quote(&path.to_string_lossy());
     let pem = reader::read_file(&path, MAX_CA_BYTES)
         .map_err(|error| value.place(error.prefixed(&format!("{name}: "))))?;
-    let pem = pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem);
-    let roots: Vec<_> = CertificateDer::pem_slice_iter(pem)
+    let pem = text::decode(&pem).text;
+    let roots: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes())
         .collect::<Result<_, _>>()
         .unwrap_or_default();
     let (usable, _) = rustls::RootCertStore::empty().add_parsable_certificates(roots.clone());
@@ -306,7 +339,3 @@ pub(super) fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {
 
 const MAX_SESSIONS: usize = 16_384;
 const MAX_CA_BYTES: usize = 1 << 20;
-pub(super) const UNVERIFIED: &str = "`skip-cert-verify` lets anyone on the path pose as these nodes and read \
-    their traffic (`fingerprint` or `ca-file` would not)";
-const NO_IMITATION: &str =
-    "`client-fingerprint` is ignored, and the TLS handshake imitates no browser for these nodes";

@@ -107,7 +107,11 @@ fn list(
                 );
                 continue;
             }
-            Err(error) => return Err(entry.place(error.prefixed(&format!("{}: ", quote(text))))),
+            Err(error) => {
+                let error = entry.place(error.prefixed(&format!("{}: ", quote(text))));
+                entry.note(error)?;
+                continue;
+            }
         };
         if ends_in_match(&rules) {
             warnings.about(text, "these rules come after MATCH, so they never apply");

@@ -79,9 +79,10 @@ fn an_untidy_file_reads_like_a_clean_one() {
         - {name: a, type: AnyTLS, server: a.example, port: '443', password: \"hunter2\", sni: ''}\r\n\
         rules:\r\n  - ip-cidr , 203.0.113.9/24 , direct\r\n  - match, a\r\n";
     let expected = loaded(&clean).config;
-    assert_eq!(loaded(untidy).config, expected);
-
     let saved = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&saved, untidy).unwrap();
+    assert_eq!(load(saved.path()).unwrap().config, expected);
+
     let utf16: Vec<u8> = untidy.encode_utf16().flat_map(u16::to_le_bytes).collect();
     fs::write(&saved, utf16).unwrap();
     assert_eq!(load(saved.path()).unwrap().config, expected);
@@ -138,6 +139,7 @@ fn errors_give_the_place_and_the_fix_but_no_password() {
         ("    ca-file: /nonexistent\n", "line 7: proxies[1].ca-file: `/nonexistent`: cannot read"),
         ("    reality-opts: {public-key: x}\n", "REALITY is not supported"),
         ("rule: []\n", "line 7: unknown key `rule`; did you mean `rules`?"),
+        ("    rules: []\n", "it is a top-level key"),
         ("on-failure: blok\n", "did you mean `block`?"),
         ("rules:\n\t- MATCH,a\n", "line 8: the line is indented with a tab"),
         ("```\n", "line 7: the line is a Markdown code fence"),
@@ -176,11 +178,104 @@ fn doubtful_settings_give_one_warning_each() {
     );
     let Loaded { config, warnings } = loaded(&text);
     assert_eq!(warnings.len(), 4, "{warnings:?}");
-    assert!(warnings[1].ends_with("`colour`"));
-    assert!(warnings[2].contains("skip-cert-verify") && warnings[2].ends_with("`a`, `b`"));
-    assert!(warnings[0].contains("client-fingerprint"));
-    assert!(warnings[3].contains("MATCH"));
+    assert!(warnings[0].contains("skip-cert-verify") && warnings[0].ends_with("`a`, `b`"));
+    assert!(warnings[1].contains("MATCH"));
+    assert!(warnings[2].ends_with("`colour (line 9)`"));
+    assert!(warnings[3].contains("client-fingerprint"));
     assert_eq!(config.rules.list[1].target, Target::Direct);
+}
+
+#[test]
+fn one_run_reports_every_error_once_and_none_that_follows_from_another() {
+    let text = file(
+        "    udp: maybe
+  - {name: b, server: 'h:1', port: 0, password: p}
+log-level: loud
+x-group: &group {type: url-test, tolerance: much}
+proxy-groups:
+  - {<<: *group, name: one, proxies: [b, nobody]}
+  - {<<: *group, name: two, use: [nothing]}
+  - {name: three, type: best, proxies: [a]}
+rules:
+  - DST-PORT,http,three
+  - DOMAIN,a.example,b
+  - MATCH,elsewhere
+dns: {enable: true, nameserver: ['203.0.113']}
+",
+    );
+    let message = failure(&text);
+    let places = message.lines().map(|line| line.split(": ").nth(1).unwrap());
+    assert_eq!(
+        places.collect::<Vec<_>>().join(" "),
+        "proxies[1].udp proxies[2].server proxies[2].port log-level proxy-groups[1].tolerance \
+         proxy-groups[1].proxies[2] proxy-groups[2].use[1] proxy-groups[3].type rules[1] rules[3] \
+         dns.nameserver[1]",
+        "{message}"
+    );
+    let flood = failure(&file(&format!("rules:\n{}", "- MATCH,b\n".repeat(9000))));
+    assert_eq!(flood.lines().count(), 51);
+    assert!(flood.ends_with("there may be more errors"));
+}
+
+#[test]
+fn keys_that_change_no_route_are_warnings_at_most() {
+    let provider = |keys| {
+        format!(
+            "proxy-providers: {{p: {{type: file, path: x, {keys}}}}}\n\
+                                   proxy-groups: [{{name: g, type: select, use: [p]}}]"
+        )
+    };
+    #[rustfmt::skip]
+    let cases = [
+        ("RuleProviders: &x {type: http}\nrule-providers: {}".into(), ""),
+        ("RuleProviders: &x {type: http}".into(), "but `rule-providers` would"),
+        ("shared:\n  a: 1\n  b: &b {type: http}".into(), ""),
+        ("authentication: ['']".into(), ""),
+        ("    uuid: hunter2\n    up: 10".into(), "have no effect: `uuid (line 7)`, `up (line 8)`"),
+        ("log-levle: debug".into(), "but `log-level` would"),
+        ("rule: [x]\nrules: ['MATCH,a']".into(), "`rule (line 7)`"),
+        (provider("health-check: {enable: true, method: HEAD}"), "`method (line 7)`"),
+        (provider("override: {client-fingerprint: chrome}"), "`client-fingerprint`"),
+        ("external-controller: 0.0.0.0:9090".into(), "the API and its dashboard are off"),
+    ];
+    for (more, expected) in cases {
+        let Loaded { config, warnings } = loaded(&file(&more));
+        assert_eq!(
+            warnings.len(),
+            usize::from(!expected.is_empty()),
+            "{warnings:?}"
+        );
+        assert!(warnings.concat().contains(expected), "{warnings:?}");
+        assert!(config.controller.is_none() && config.mixed.users.is_empty());
+    }
+}
+
+#[test]
+fn nodes_of_other_protocols_make_one_warning_however_many() {
+    let mut text = file("");
+    for index in 0..5000 {
+        let kind = ["ss", "vmess"][index % 2];
+        writeln!(
+            text,
+            "  - {{name: n{index}, type: {kind}, server: h, port: 1}}"
+        )
+        .unwrap();
+    }
+    let Loaded { config, warnings } = loaded(&text);
+    assert_eq!((config.nodes.len(), warnings.len()), (1, 1));
+    assert!(warnings[0].ends_with("`n11` and 4988 more"), "{warnings:?}");
+}
+
+#[test]
+fn an_indented_file_loads_and_a_line_left_of_it_is_named() {
+    let indented = |text: &str| format!("# title\n  {}", text.replace('\n', "\n  "));
+    assert_eq!(loaded(&indented(&file(""))).config.nodes.len(), 1);
+    let appended = format!("{}\n{LAN}", indented(&file("")[LAN.len()..]));
+    let message = failure(&appended);
+    assert!(
+        message.starts_with("line 8: this line is indented less"),
+        "{message}"
+    );
 }
 
 #[test]
@@ -214,7 +309,7 @@ fn oversized_and_explosive_files_are_refused() {
     let wide = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 16), "*a,".repeat(999));
     assert!(failure(&wide).contains("aliases"));
     assert!(failure("a: &a [*a]").contains("nested too deeply"));
-    assert!(failure(&"[".repeat(100_000)).contains("nested too deeply"));
+    assert!(failure(&"[".repeat(400_000)).contains("nested too deeply"));
     assert!(failure(&"#".repeat(5 << 20)).contains("larger than 4 MiB"));
     let endless = load(Path::new("/dev/zero")).unwrap_err().to_string();
     assert_eq!(endless, "/dev/zero: the file is larger than 4 MiB");

@@ -26,12 +26,7 @@ fn it_is_off_by_default_and_follows_reloads() {
     let reload = |rest: &str| gateway.reload(&config(&[server.node()], rest));
     let is_off = || lab.router.ss("-lt").is_empty();
     assert!(is_off());
-    assert!(
-        reload(ON_LAN)
-            .unwrap_err()
-            .to_string()
-            .contains("needs a `secret`")
-    );
+    assert!(reload(ON_LAN).unwrap().contains("without a `secret`"));
     assert!(is_off());
 
     reload(&format!("{ON_LAN}secret: first")).unwrap();

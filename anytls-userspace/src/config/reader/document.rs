@@ -3,20 +3,29 @@
 //! Scalars stay text until a getter asks for a type, so `007` is a fine password and `"443"` a fine
 //! port. Getters never repeat a value in their errors, since it may be a secret.
 
+use std::cell::RefCell;
 use std::fmt::{Display, Write as _};
 use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
 use super::error::Error;
+use super::warnings::{Warning, Warnings};
 use super::words::{closest, quote};
 
 pub(super) const MERGE: &str = "<<";
+/// Reading stops at this many.
+const MAX_ERRORS: usize = 50;
 
 /// All values in one array, each followed by its descendants, with aliases expanded.
 #[derive(Debug, Default)]
 pub struct Document {
     pub(super) items: Vec<Item>,
     pub(super) scalars: String,
+    /// The lines that define an anchor, in order.
+    pub(super) anchors: Vec<u32>,
+    /// `None` unless [`Self::read_whole`] is collecting them.
+    errors: RefCell<Option<Vec<Error>>>,
+    warnings: RefCell<Warnings>,
 }
 
 #[derive(Debug)]
@@ -26,6 +35,9 @@ pub(super) struct Item {
     pub(super) line: u32,
     /// The index after the last descendant. A table's children alternate between key and value.
     end: u32,
+    parent: u32,
+    /// In a list, the position from 1. For a table's value, the index of its key. Else zero.
+    label: u32,
     text: Range<u32>,
 }
 
@@ -57,19 +69,64 @@ impl Document {
         }
     }
 
+    /// Reads a file that the user wrote, and reports all its errors at once: while `read` runs, a
+    /// bad value is noted and then counts as absent. Also gives the warnings about unknown keys.
+    pub fn read_whole<T>(
+        &self,
+        read: impl FnOnce(Value<'_>) -> Result<T, Error>,
+    ) -> Result<(T, Warnings), Error> {
+        self.errors.replace(Some(Vec::new()));
+        let outcome = read(self.root());
+        if let Err(error) = &outcome {
+            self.note(error);
+        }
+        let mut errors = self.errors.take().unwrap_or_default();
+        if errors.len() == MAX_ERRORS {
+            errors.push(Error::new("there may be more errors"));
+        }
+        Error::join(errors).map_or_else(|| Ok((outcome?, self.warnings.take())), Err)
+    }
+
+    /// Returns whether reading may go on.
+    fn note(&self, error: &Error) -> bool {
+        let mut errors = self.errors.borrow_mut();
+        let Some(errors) = errors.as_mut().filter(|it| it.len() < MAX_ERRORS) else {
+            return false;
+        };
+        if !errors.iter().any(|known| known.repeats(error)) {
+            errors.push(error.clone());
+        }
+        true
+    }
+
     pub(super) fn push(&mut self, kind: Kind) -> usize {
         let index = self.items.len();
         self.items.push(Item {
             kind,
             line: 0,
             end: narrow(index + 1),
+            parent: 0,
+            label: 0,
             text: 0..0,
         });
         index
     }
 
     pub(super) fn close(&mut self, index: usize) {
-        self.items[index].end = narrow(self.items.len());
+        let end = self.items.len();
+        self.items[index].end = narrow(end);
+        let is_list = self.items[index].kind == Kind::List;
+        let (mut child, mut previous, mut position) = (index + 1, 0, 1);
+        while child < end {
+            let item = &mut self.items[child];
+            item.parent = narrow(index);
+            if is_list {
+                item.label = position;
+            } else if position % 2 == 0 {
+                item.label = narrow(previous);
+            }
+            (previous, child, position) = (child, item.end as usize, position + 1);
+        }
     }
 
     pub(super) fn set_text(&mut self, index: usize, text: &str) {
@@ -105,9 +162,8 @@ impl<'a> Value<'a> {
 
     /// The scalar exactly as typed.
     pub fn text(self) -> Result<&'a str, Error> {
-        let Range { start, end } = self.item().text;
         match self.item().kind {
-            Kind::Null | Kind::Scalar => Ok(&self.document.scalars[start as usize..end as usize]),
+            Kind::Null | Kind::Scalar => Ok(self.scalar()),
             Kind::List | Kind::Table => Err(self
                 .error("expected a single value")
                 .fix("put it in quotes if it holds `: `, brackets or braces")),
@@ -147,7 +203,7 @@ impl<'a> Value<'a> {
         })
     }
 
-    /// Seconds, or a number with the unit `s`, `m`, `h` or `d`, as in `1m30s`.
+    /// Seconds, or numbers with units, as in `1m30s`.
     pub fn seconds(self, range: RangeInclusive<u64>) -> Result<Duration, Error> {
         let seconds = parse_seconds(self.text()?.trim()).filter(|n| range.contains(n));
         seconds.map(Duration::from_secs).ok_or_else(|| {
@@ -181,6 +237,15 @@ impl<'a> Value<'a> {
         Ok(entries.filter(|entry| !entry.is_null()))
     }
 
+    /// Each entry of the list passed through `getter`. See [`Self::recover`] for those that fail.
+    pub fn each<T>(
+        self,
+        mut getter: impl FnMut(Self) -> Result<T, Error>,
+    ) -> Result<Vec<T>, Error> {
+        let read = |entry| self.recover(getter(entry)).transpose();
+        self.list()?.filter_map(read).collect()
+    }
+
     pub fn line(self) -> Option<u32> {
         Some(self.item().line).filter(|line| *line != 0)
     }
@@ -194,32 +259,68 @@ impl<'a> Value<'a> {
         error.at(self.line(), self.path())
     }
 
-    /// Such as `proxies[2].port`, counting from 1.
-    fn path(self) -> String {
+    /// Within [`Document::read_whole`], notes an error and goes on with `None`. Elsewhere, and once
+    /// there are too many, the error is passed on.
+    pub fn recover<T>(self, outcome: Result<T, Error>) -> Result<Option<T>, Error> {
+        match outcome {
+            Err(error) if self.document.note(&error) => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// Like [`Self::recover`], for what has failed.
+    pub fn note(self, error: Error) -> Result<(), Error> {
+        self.recover::<()>(Err(error)).map(drop)
+    }
+
+    /// Whether an error has been noted anywhere, so that a part of the file may seem to be missing.
+    pub fn has_errors(self) -> bool {
+        let errors = self.document.errors.borrow();
+        errors.as_ref().is_some_and(|errors| !errors.is_empty())
+    }
+
+    pub(super) fn warn(self, warning: Warning) {
+        self.document.warnings.borrow_mut().add(warning);
+    }
+
+    /// Whether an anchor is defined between this key's line and the end of its `value`.
+    pub(super) fn has_anchor(self, value: Self) -> bool {
+        let Document { items, anchors, .. } = self.document;
+        let first = self.item().line;
+        let last = items[value.item().end as usize - 1].line.max(first);
+        let next = anchors.get(anchors.partition_point(|line| *line < first));
+        next.is_some_and(|line| *line <= last)
+    }
+
+    /// Such as `proxies[2].port`, counting from 1. A key has the path of its table.
+    pub fn path(self) -> String {
+        let parent = |value: &Self| (value.index != 0).then(|| value.at(value.item().parent));
+        let line: Vec<_> = std::iter::successors(Some(self), parent).collect();
         let mut path = String::new();
-        let mut parent = self.document.root();
-        let mut key = "";
-        'descend: while parent.index != self.index {
-            for (position, child) in parent.children().enumerate() {
-                let is_key = parent.is_table() && position % 2 == 0;
-                if self.index >= child.item().end as usize {
-                    key = child.text().unwrap_or_default();
-                    continue;
-                }
-                if is_key {
-                    break;
-                } else if parent.is_list() {
-                    let _ = write!(path, "[{}]", position + 1);
-                } else if key != MERGE {
-                    let dot = if path.is_empty() { "" } else { "." };
-                    let _ = write!(path, "{dot}{}", quote(key).trim_matches('`'));
-                }
-                parent = child;
-                continue 'descend;
+        for pair in line.windows(2).rev() {
+            let label = pair[0].item().label;
+            if pair[1].is_list() {
+                let _ = write!(path, "[{label}]");
+            } else if label == 0 {
+                break;
+            } else if self.at(label).scalar() != MERGE {
+                let dot = if path.is_empty() { "" } else { "." };
+                let key = quote(self.at(label).scalar());
+                let _ = write!(path, "{dot}{}", key.trim_matches('`'));
             }
-            break;
         }
         path
+    }
+
+    /// Empty for a list or a table.
+    pub(super) fn scalar(self) -> &'a str {
+        let Range { start, end } = self.item().text;
+        &self.document.scalars[start as usize..end as usize]
+    }
+
+    fn at(self, index: u32) -> Self {
+        let index = index as usize;
+        Self { index, ..self }
     }
 
     pub(super) fn children(self) -> impl Iterator<Item = Self> {
@@ -239,13 +340,7 @@ fn parse_seconds(text: &str) -> Option<u64> {
     if let Ok(seconds) = text.parse() {
         return Some(seconds);
     }
-    let mut total = None;
-    for part in text.split_inclusive(|c: char| !c.is_ascii_digit()) {
-        let (count, unit) = [('s', 1), ('m', 60), ('h', 3600), ('d', 86_400)]
-            .into_iter()
-            .find_map(|(suffix, unit)| Some((part.strip_suffix(suffix)?, unit)))?;
-        let seconds = count.parse::<u64>().ok()?.checked_mul(unit)?;
-        total = Some(seconds.checked_add(total.unwrap_or(0))?);
-    }
-    total
+    // Longer text could overflow the parser's sums.
+    let duration = (text.len() <= 20).then(|| humantime::parse_duration(text).ok())??;
+    (duration.subsec_nanos() == 0).then_some(duration.as_secs())
 }

@@ -4,13 +4,14 @@ use std::fmt;
 use std::path::Path;
 
 /// Never holds a password: text from the file enters only through `quote`.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{place}{cause}{}", fix.as_ref().map(|fix| format!("; {fix}")).unwrap_or_default())]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     place: Box<Place>,
     cause: String,
     fix: Option<String>,
     unsupported: bool,
+    /// The same file's further errors, which are printed on lines of their own.
+    others: Box<[Self]>,
 }
 
 impl Error {
@@ -20,6 +21,7 @@ impl Error {
             cause: cause.into(),
             fix: None,
             unsupported: false,
+            others: Box::default(),
         }
     }
 
@@ -62,6 +64,33 @@ impl Error {
     pub fn prefixed(mut self, prefix: &str) -> Self {
         self.cause.insert_str(0, prefix);
         self
+    }
+
+    /// One error that holds all of `errors`, in the file's order.
+    pub(super) fn join(mut errors: Vec<Self>) -> Option<Self> {
+        errors.sort_by_key(|error| error.place.line.unwrap_or(u32::MAX));
+        let mut errors = errors.into_iter();
+        let first = errors.next()?;
+        let others = errors.collect();
+        Some(Self { others, ..first })
+    }
+
+    /// Whether one edit mends both, as when several entries merge the same anchor.
+    pub(super) fn repeats(&self, other: &Self) -> bool {
+        let keys = [self, other].map(|error| error.key().rsplit('.').next());
+        (self.place.line, &self.cause, keys[0]) == (other.place.line, &other.cause, keys[1])
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.place, self.cause)?;
+        if let Some(fix) = &self.fix {
+            write!(f, "; {fix}")?;
+        }
+        self.others.iter().try_for_each(|it| write!(f, "\n{it}"))
     }
 }
 

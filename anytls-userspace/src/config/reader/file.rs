@@ -1,4 +1,4 @@
-//! Files as text, however an editor saved them.
+//! Reads files of a bounded size.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::document::narrow;
 use super::error::Error;
+use crate::text::{self, Decoded};
 
 /// Reads at most `limit` bytes. The error does not name the file.
 pub fn read_file(path: &Path, limit: usize) -> Result<Vec<u8>, Error> {
@@ -30,22 +31,15 @@ pub(super) fn too_large(limit: usize) -> Error {
     Error::new(format!("the file is larger than {} MiB", limit >> 20))
 }
 
-/// Accepts UTF-8, and UTF-16 with a byte-order mark. Other encodings are refused rather than
-/// guessed, since a wrong guess would silently change a password.
-pub fn decode(bytes: Vec<u8>) -> Result<String, Error> {
-    let invalid = || Error::new("the text is not UTF-8").fix("save the file as UTF-8");
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).map_err(|error| {
-                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-                let line = valid.split(|byte| *byte == b'\n').count();
-                invalid().at(Some(narrow(line)), String::new())
-            });
-        }
-    };
-    let units = bytes[2..].as_chunks().0.iter().copied().map(unit);
-    let text: Result<String, _> = char::decode_utf16(units).collect();
-    text.map_err(|_| invalid())
+/// Like [`read_file`], for text in which a wrong character could be part of a password.
+pub fn read_text(path: &Path, limit: usize) -> Result<String, Error> {
+    let bytes = read_file(path, limit)?;
+    let Decoded { text, is_damaged } = text::decode(&bytes);
+    if is_damaged {
+        let mut lines = text.lines();
+        let index = lines.position(|line| line.contains(char::REPLACEMENT_CHARACTER));
+        let error = Error::new("the text is not UTF-8").fix("save the file as UTF-8");
+        return Err(error.at(index.map(|index| narrow(index + 1)), String::new()));
+    }
+    Ok(text.into_owned())
 }

@@ -4,6 +4,7 @@
 mod document;
 mod error;
 mod file;
+mod nesting;
 mod table;
 mod warnings;
 mod words;
@@ -11,8 +12,8 @@ mod yaml;
 
 pub use document::{Document, Value};
 pub use error::Error;
-pub use file::{decode, read_file};
+pub use file::{read_file, read_text};
 pub use table::Table;
-pub use warnings::Warnings;
+pub use warnings::{Rank, Warning, Warnings};
 pub use words::{closest, quote};
 pub use yaml::MAX_BYTES;

@@ -29,11 +29,17 @@ pub fn closest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     }
     let fold = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
     let word = fold(word);
+    let length = word.chars().count();
     candidates
         .into_iter()
+        .filter(|candidate| candidate.len() <= 2 * MAX_QUOTED)
         .filter_map(|candidate| {
-            let distance = strsim::osa_distance(&word, &fold(candidate));
             let allowed = if candidate.len() > 5 { 2 } else { 1 };
+            let folded = fold(candidate);
+            if folded.chars().count().abs_diff(length) > allowed {
+                return None;
+            }
+            let distance = strsim::osa_distance(&word, &folded);
             (distance <= allowed).then_some((distance, candidate))
         })
         .min_by_key(|(distance, _)| *distance)

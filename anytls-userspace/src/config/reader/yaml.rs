@@ -10,6 +10,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 use super::document::{Document, Kind, narrow};
 use super::error::Error;
 use super::file::too_large;
+use super::nesting;
 
 pub const MAX_BYTES: usize = 4 << 20;
 /// Keys, values and list entries, with aliases expanded. A node takes about 20.
@@ -17,6 +18,7 @@ const MAX_ITEMS: usize = 250_000;
 const MAX_EXPANDED_BYTES: usize = 2 * MAX_BYTES;
 
 const EXPLOSION: &str = "the file holds too many values once its aliases are expanded";
+const TOO_DEEP: &str = "values are nested too deeply";
 const TAGGED: &str = "a value starts with `!`";
 
 impl Document {
@@ -35,7 +37,10 @@ fn parse(text: &str) -> Result<Document, Error> {
         let error = Error::new("the file holds too many values");
         return Err(error.fix("move long lists of rules into `rule-providers`"));
     }
-    let text = text.trim_start_matches('\u{feff}');
+    if let Some(line) = nesting::too_deep_at(text) {
+        let error = Error::new(TOO_DEEP).fix("look for brackets that are never closed");
+        return Err(error.at(Some(narrow(line)), String::new()));
+    }
 
     let mut document = Document::default();
     let shape = Shape {
@@ -58,7 +63,29 @@ fn parse(text: &str) -> Result<Document, Error> {
             .deserialize(serde_yaml::Deserializer::from_str(text))
             .map_err(|error| explain(&error, text))?;
     }
+    let anchors = (1..).zip(text.lines()).filter(|(_, it)| defines_anchor(it));
+    document.anchors = anchors.map(|(number, _)| number).collect();
     Ok(document)
+}
+
+/// The parser does not tell. A wrong guess only adds or drops a warning.
+fn defines_anchor(line: &str) -> bool {
+    let mut words = line
+        .split_whitespace()
+        .take_while(|it| !it.starts_with('#'));
+    words.any(|word| word.len() > 1 && word.starts_with('&'))
+}
+
+/// The number of the first line that starts further left than the file does.
+fn outdented_line(text: &str) -> Option<usize> {
+    let mut indents = (1..).zip(text.lines()).filter_map(|(number, line)| {
+        let content = line.trim_start();
+        let is_filler = content.is_empty() || content.starts_with('#') || line.starts_with("---");
+        (!is_filler).then_some((number, line.len() - content.len()))
+    });
+    let (_, first) = indents.next()?;
+    let outdented = indents.find(|(_, indent)| *indent < first);
+    outdented.map(|(number, _)| number)
 }
 
 /// The first pass.
@@ -219,7 +246,7 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Error {
     const CAUSES: &[(&str, &str, &str)] = &[
         (EXPLOSION, EXPLOSION, ALIASES),
         ("repetition limit", EXPLOSION, ALIASES),
-        ("recursion limit", "values are nested too deeply", "look for an alias inside its own anchor"),
+        ("recursion limit", TOO_DEEP, "look for an alias inside its own anchor"),
         (TAGGED, TAGGED, QUOTE),
         ("tag", TAGGED, QUOTE),
         ("unknown anchor", "a value starts with `*` but names no anchor", QUOTE),
@@ -234,6 +261,13 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Error {
     ];
 
     let message = error.to_string();
+    if message.contains("document")
+        && let Some(line) = outdented_line(text)
+    {
+        let error = Error::new("this line is indented less than the file's first key");
+        let error = error.fix("indent all top-level keys alike");
+        return error.at(Some(narrow(line)), String::new());
+    }
     let line = error.location().map(|location| location.line());
     let source = line.and_then(|line| text.lines().nth(line.saturating_sub(1)));
     let indent = source.map(|source| &source[..source.len() - source.trim_start().len()]);

@@ -13,8 +13,9 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 
 pub use overrides::Overrides;
 
-use super::reader::{self, Table};
-use super::{Error, Filter, Node, NodeDefaults, NodeReader, Origin, Warnings, groups};
+use super::reader::Table;
+use super::{Error, Filter, Node, NodeDefaults, NodeReader, Origin, Warnings, groups, proxies};
+use crate::text;
 
 const MAX_NODES: usize = 10_000;
 /// Usable or not.
@@ -60,9 +61,10 @@ impl Preparation {
     /// Reads a list that someone else wrote. It is an error if no node is left.
     pub fn parse(&self, bytes: &[u8]) -> Result<NodeList, Error> {
         let mut collector = Collector::new(self, Origin::Downloaded);
-        let text = text(bytes);
+        // A name in another encoding must not cost the whole list.
+        let text = text::decode(bytes).text;
         let unwrapped = unwrap_each_link(&text).or_else(|| unwrap_base64(&text));
-        collector.document(&unwrapped.unwrap_or(text))?;
+        collector.document(unwrapped.as_deref().unwrap_or(&text))?;
         let usable = collector.nodes.len();
         let list = collector.finish();
         match (list.nodes.len(), usable, list.describe_skipped()) {
@@ -162,26 +164,28 @@ impl<'a> Collector<'a> {
                 let most = MAX_SPARES
                     .min(defaults.pool.max_sessions)
                     .max(defaults.pool.min_idle.unwrap_or(0));
-                node.pool.min_idle = node.pool.min_idle.map(|spares| spares.min(most));
+                // Zero is mihomo's default, which providers write out without meaning it.
+                let spares = node.pool.min_idle.filter(|spares| *spares > 0);
+                node.pool.min_idle = spares.map(|it| it.min(most)).or(defaults.pool.min_idle);
             }
         }
         let mut nodes = filter.include(nodes, |node| &node.name);
         filter.exclude(&mut nodes, |node| &node.name);
         overrides.apply(&mut nodes);
-        let mut warnings = self.warnings.into_lines();
-        warnings.retain(|line| !(overrides.sets_trust() && line.starts_with("`skip-cert-verify`")));
+        let mut warnings = self.warnings;
+        // What the user has chosen was warned of with the config.
+        if !overrides.sets_trust() {
+            proxies::warn_of_unverified(&nodes, &mut warnings);
+        }
         NodeList {
             nodes: nodes.iter().cloned().map(Arc::new).collect(),
             skipped: self.skipped,
-            warnings,
+            warnings: warnings.into_lines(),
         }
     }
 
     fn document(&mut self, text: &str) -> Result<(), Error> {
-        let text = &text
-            .trim_start_matches('\u{feff}')
-            .replace("\r\n", "\n")
-            .replace('\r', "\n");
+        let text = &text.replace("\r\n", "\n").replace('\r', "\n");
         match text.trim_start().chars().next() {
             None => Ok(()),
             Some('<') => Err(Error::new("this is a web page, not a list of nodes")),
@@ -223,11 +227,6 @@ fn starts_with_scheme(line: &str) -> bool {
         .is_some_and(|(scheme, _)| !scheme.is_empty() && scheme.bytes().all(is_scheme))
 }
 
-/// A name in another encoding must not cost the whole list.
-fn text(bytes: &[u8]) -> String {
-    reader::decode(bytes.to_vec()).unwrap_or_else(|_| String::from_utf8_lossy(bytes).into_owned())
-}
-
 /// For lists in which each line is encoded by itself.
 fn unwrap_each_link(text: &str) -> Option<String> {
     let links = text.split_whitespace().map(unwrap_base64);
@@ -243,7 +242,7 @@ fn unwrap_base64(text: &str) -> Option<String> {
         .with_decode_padding_mode(DecodePaddingMode::Indifferent);
     let engine = GeneralPurpose::new(&base64::alphabet::STANDARD, lenient);
     let mut symbols = Vec::new();
-    for byte in text.trim_start_matches('\u{feff}').bytes() {
+    for byte in text.bytes() {
         match byte {
             b'-' => symbols.push(b'+'),
             b'_' => symbols.push(b'/'),
@@ -261,5 +260,5 @@ fn unwrap_base64(text: &str) -> Option<String> {
         engine.decode_vec(piece, &mut plain).ok()?;
         plain.push(b'\n');
     }
-    Some(String::from_utf8_lossy(&plain).into_owned())
+    Some(text::decode(&plain).text.into_owned())
 }

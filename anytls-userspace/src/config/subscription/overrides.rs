@@ -57,10 +57,11 @@ impl Overrides {
                 .into(),
         };
         if overrides.skip_verify == Some(true) && overrides.trust.is_none() {
-            warnings.about(section.error("").key(), proxies::UNVERIFIED);
+            warnings.add(proxies::unverified(&section.path()));
         }
-        // These are for other protocols, or change nothing that a user could see.
-        for key in ["udp-over-tcp", "up", "down", "tfo", "mptcp"] {
+        proxies::note_ignored(&mut table, warnings)?;
+        // These are for other protocols.
+        for key in ["udp-over-tcp", "up", "down"] {
             table.get(key);
         }
         table.finish()?;

@@ -162,6 +162,26 @@ fn filters_see_the_providers_names_and_overrides_win() {
 }
 
 #[test]
+fn zero_spares_from_a_provider_mean_the_default() {
+    let text = "anytls://p@h?min_idle_session=0";
+    let spares = |keys| prepared(keys, text).unwrap().nodes[0].pool.min_idle;
+    assert_eq!(spares(""), None);
+    assert_eq!(spares("override: {min-idle-session: 0}"), Some(0));
+}
+
+#[test]
+fn nested_brackets_are_refused_before_they_are_parsed() {
+    let brackets = "[".repeat(200_000) + &"]".repeat(200_000);
+    for text in [
+        format!("proxies: {brackets}"),
+        format!("proxies:\n- {brackets}"),
+    ] {
+        let message = parse(text).unwrap_err().to_string();
+        assert!(message.contains("nested too deeply"), "{message}");
+    }
+}
+
+#[test]
 fn a_list_has_a_limit() {
     let list = parse("anytls://p@h\n".repeat(MAX_NODES + 2)).unwrap();
     assert_eq!((list.nodes.len(), list.skipped[0].1), (MAX_NODES, 2));

@@ -33,7 +33,10 @@ fn a_mihomo_file_loads_and_whatever_moves_traffic_is_named() {
         "REALITY",
         "`mrs`",
     ] {
-        assert!(warnings[0].contains(lacking), "{lacking}: {warnings:#?}");
+        assert!(
+            warnings.concat().contains(lacking),
+            "{lacking}: {warnings:#?}"
+        );
     }
     for ending in [
         "are refused: `美国`, `🇺🇸 US ss`",

@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use crate::config::reader::{self, Document};
+use crate::config::reader::Document;
 use crate::config::{Behavior, Condition, Error, quote};
 
 /// What became of a list's entries.
@@ -26,11 +26,7 @@ pub fn read_list(
     behavior: Behavior,
     mut add: impl FnMut(&Condition) -> Result<(), Error>,
 ) -> Result<Tally, Error> {
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => reader::decode(bytes.to_vec())?.into(),
-        _ => String::from_utf8_lossy(bytes),
-    };
-    let text = text.trim_start_matches('\u{feff}');
+    let text = &*crate::text::decode(bytes).text;
     let mut tally = Tally::default();
     let mut entry = |line: usize, text: &str| {
         let outcome = behavior.parse(text).and_then(|entry| {
