@@ -14,6 +14,8 @@ pub enum Condition {
     GeoSite(Box<str>),
     Prefix(End, IpNet),
     GeoIp(End, Box<str>),
+    /// The number of an autonomous system.
+    Asn(End, u32),
     Ports(End, Vec<RangeInclusive<u16>>),
     Mac([u8; 6]),
     Network(Network),
@@ -136,8 +138,10 @@ impl<'a> Parts<'a> {
 
     pub fn condition(&self, depth: usize) -> Result<Condition, Error> {
         let (kind, text) = (self.kind, self.payload);
-        if self.end == End::Source && !matches!(kind, "IP-CIDR" | "IP-CIDR6" | "GEOIP") {
-            return Err(Error::new("`src` applies only to IP-CIDR and GEOIP").unsupported());
+        if self.end == End::Source && !matches!(kind, "IP-CIDR" | "IP-CIDR6" | "GEOIP" | "IP-ASN") {
+            return Err(
+                Error::new("`src` applies only to IP-CIDR, GEOIP and IP-ASN").unsupported(),
+            );
         }
         let condition = match kind {
             "DOMAIN" => Condition::Name(NamePattern::exact(text)?),
@@ -148,6 +152,8 @@ impl<'a> Parts<'a> {
             "GEOSITE" => category(text, Condition::GeoSite),
             "GEOIP" => category(text, |code| Condition::GeoIp(self.end, code)),
             "SRC-GEOIP" => category(text, |code| Condition::GeoIp(End::Source, code)),
+            "IP-ASN" => Condition::Asn(self.end, asn(text)?),
+            "SRC-IP-ASN" => Condition::Asn(End::Source, asn(text)?),
             "IP-CIDR" | "IP-CIDR6" => Condition::parse_prefix(self.end, text)?,
             "SRC-IP-CIDR" => Condition::parse_prefix(End::Source, text)?,
             "SRC-MAC" => Condition::Mac(parse_mac(text)?),
@@ -208,6 +214,11 @@ fn category(text: &str, make: impl FnOnce(Box<str>) -> Condition) -> Condition {
         Some(code) => Condition::Not(make(code.trim().into()).into()),
         None => make(code.into()),
     }
+}
+
+fn asn(text: &str) -> Result<u32, Error> {
+    let number = text.to_ascii_lowercase().trim_start_matches("as").parse();
+    number.map_err(|_| Error::new("expected the number of an autonomous system, such as 64496"))
 }
 
 pub fn parse_mac(text: &str) -> Result<[u8; 6], Error> {
@@ -288,7 +299,7 @@ const MAX_DEPTH: usize = 16;
 const KINDS: &[&str] = &[
     "DOMAIN", "DOMAIN-SUFFIX", "DOMAIN-KEYWORD", "DOMAIN-WILDCARD", "DOMAIN-REGEX", "GEOSITE",
     "GEOIP", "SRC-GEOIP", "IP-CIDR", "IP-CIDR6", "SRC-IP-CIDR", "SRC-MAC", "DST-PORT", "SRC-PORT",
-    "NETWORK", "IN-NAME", "RULE-SET", "AND", "OR", "NOT", "MATCH",
+    "IP-ASN", "SRC-IP-ASN", "NETWORK", "IN-NAME", "RULE-SET", "AND", "OR", "NOT", "MATCH",
 ];
 /// A router cannot see its clients' processes, so these never match, here or in mihomo.
 #[rustfmt::skip]
@@ -298,6 +309,6 @@ const ABOUT_PROCESSES: &[&str] = &[
 ];
 #[rustfmt::skip]
 const UNSUPPORTED: &[&str] = &[
-    "IP-ASN", "SRC-IP-ASN", "IP-SUFFIX", "SRC-IP-SUFFIX", "IN-PORT", "IN-TYPE", "IN-USER", "DSCP",
+    "IP-SUFFIX", "SRC-IP-SUFFIX", "IN-PORT", "IN-TYPE", "IN-USER", "DSCP",
     "SUB-RULE", "SCRIPT", "USER-AGENT", "URL-REGEX",
 ];

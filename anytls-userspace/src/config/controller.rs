@@ -27,12 +27,6 @@ pub(super) fn read(
     let mut filled = |key| top.get(key).filter(|value| value.text() != Ok(""));
     let (listen, secret) = (filled("external-controller"), filled("secret"));
     let (ui, cors) = (filled("external-ui"), filled("external-controller-cors"));
-    if filled("external-ui-url").is_some() {
-        warnings.lacking(
-            "external-ui-url",
-            "unpack the dashboard into `external-ui` yourself",
-        );
-    }
     let Some(listen) = listen else {
         return Ok(None);
     };
@@ -48,7 +42,7 @@ pub(super) fn read(
     Ok(Some(Controller {
         address,
         secret,
-        ui: ui.map(|ui| folder(ui, base_dir, warnings)).transpose()?,
+        ui: ui.map(|ui| folder(ui, base_dir)).transpose()?,
         origins: origins.transpose()?.unwrap_or_default(),
     }))
 }
@@ -71,10 +65,9 @@ fn read_secret(value: Value<'_>) -> Result<Secret, Error> {
     Ok(Secret::new(text))
 }
 
-fn folder(value: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<PathBuf, Error> {
+fn folder(value: Value<'_>, base_dir: &Path) -> Result<PathBuf, Error> {
     let folder = base_dir.join(value.word()?);
     let Ok(real) = folder.canonicalize() else {
-        warnings.push("the `external-ui` folder does not exist yet");
         return Ok(folder);
     };
     let config_dir = base_dir.join(".").canonicalize();

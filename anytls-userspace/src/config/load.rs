@@ -7,8 +7,8 @@ use tracing::level_filters::LevelFilter;
 
 use super::reader::{self, Document, Value};
 use super::{
-    Controller, Dns, Error, Group, Lan, Mixed, Node, NodeDefaults, ProxyProvider, Rules, Warnings,
-    controller, dns, exits, foreign, lan, rules,
+    Controller, Dns, Download, Error, Group, Lan, Mixed, Node, NodeDefaults, ProxyProvider, Rules,
+    Warnings, controller, dashboard, dns, exits, foreign, lan, rules,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +27,8 @@ pub struct Config {
     pub rules: Rules,
     pub dns: Dns,
     pub controller: Option<Controller>,
+    /// Its `path` is the folder to unpack it into.
+    pub dashboard: Option<Download>,
 }
 
 pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
@@ -77,10 +79,13 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
     let defaults = NodeDefaults::default().overridden(&mut top)?;
     let controller = root.recover(controller::read(&mut top, base_dir, warnings))?;
+    let controller = controller.flatten();
+    let served = controller.as_ref().and_then(|it| it.ui.as_deref());
+    let dashboard = root.recover(dashboard::read(&mut top, served))?;
     let dns = dns::Sections::take(&mut top)?;
     let mixed = Mixed::read(&mut top, warnings)?;
     let exits = exits::Sections::take(root, &mut top);
-    let rules = rules::Sections::take(&mut top)?;
+    let rules = rules::Sections::take(&mut top, base_dir)?;
     // Every section has been asked for by now. A misspelt one explains what would fail below.
     foreign::check(&top, warnings)?;
 
@@ -104,7 +109,8 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
         mixed,
         rules,
         dns: dns.unwrap_or_default(),
-        controller: controller.flatten(),
+        controller,
+        dashboard: dashboard.flatten(),
     })
 }
 

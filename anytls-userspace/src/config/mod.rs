@@ -2,11 +2,13 @@
 
 mod condition;
 mod controller;
+mod dashboard;
 mod dns;
 mod dns_policy;
 mod exits;
 mod filter;
 mod foreign;
+mod geodata;
 mod groups;
 mod health_check;
 mod hosts;
@@ -33,6 +35,7 @@ pub use controller::Controller;
 pub use dns::{Dns, DnsService};
 pub use dns_policy::{DnsEffect, DnsPolicy};
 pub use filter::Filter;
+pub use geodata::{GeoKind, GeoSource, Geodata};
 pub use groups::{Balance, Group, Strategy};
 pub use health_check::{HealthCheck, Page};
 pub use lan::Lan;

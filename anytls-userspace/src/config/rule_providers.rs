@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use super::reader::{Table, Value};
 use super::source::{self, Download, SourceKeys};
-use super::{Condition, End, Error, NamePattern, Secret, Warnings, quote, rules};
+use super::{Condition, End, Error, NamePattern, Warnings, quote, rules};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RuleProvider {
     pub name: Box<str>,
     pub behavior: Behavior,
     pub source: ListSource,
+    /// Where version 0.1.0, which could not read `.mrs`, kept the same list as text.
+    pub text_copy: Option<PathBuf>,
 }
 
 /// The syntax of a list's entries.
@@ -51,7 +53,9 @@ impl Behavior {
 }
 
 pub const MAX_LIST_BYTES: usize = 32 << 20;
-const MAX_PROVIDERS: usize = 256;
+/// Holds the downloads that have no `path`.
+const FOLDER: &str = "rules";
+const MAX_PROVIDERS: usize = 1024;
 
 pub(super) fn read(
     section: Value<'_>,
@@ -64,10 +68,13 @@ pub(super) fn read(
         if providers.len() == MAX_PROVIDERS {
             return Err(value.error(format!("more than {MAX_PROVIDERS} rule providers")));
         }
-        let provider = provider(name, value.table()?, base_dir, proxies, warnings)?;
-        if let Some(other) = providers.iter().find(|other| clash(other, &provider)) {
-            let error = value.error(format!("{} has the same `path`", quote(&other.name)));
-            return Err(error.fix("give each list a file of its own, or leave `path` out"));
+        let mut provider = provider(name, value.table()?, base_dir, proxies)?;
+        if providers.iter().any(|other| clash(other, &provider))
+            && let ListSource::Http(download) = &mut provider.source
+        {
+            download.path = base_dir.join(FOLDER).join(download.url_digest());
+            let message = "these lists repeat another's `path`, so they are kept under `rules/`";
+            warnings.about(name, message);
         }
         providers.push(provider);
     }
@@ -84,36 +91,31 @@ fn provider(
     mut table: Table<'_>,
     base_dir: &Path,
     proxies: &[Arc<str>],
-    warnings: &mut Warnings,
 ) -> Result<RuleProvider, Error> {
     let kind = table.require("type")?;
     let kind = kind.choice(&["http", "file", "inline"].map(|kind| (kind, kind)))?;
-    let behavior = table.require("behavior")?.choice(&[
-        ("domain", Behavior::Domain),
-        ("ipcidr", Behavior::IpCidr),
-        ("classical", Behavior::Classical),
-    ])?;
-    let mut keys = SourceKeys::read(&mut table, base_dir, &|name| rules::target(name, proxies))?;
-    let mut url = table.read("url", source::url)?;
+    // The content itself tells the format.
+    let formats = ["yaml", "text", "mrs", "srs", "binary", "source", "json"].map(|it| (it, it));
+    let format = table.read("format", |value| value.choice(&formats))?;
+    let behavior = match (table.get("behavior"), format) {
+        (Some(value), _) => value.choice(&[
+            ("domain", Behavior::Domain),
+            ("ipcidr", Behavior::IpCidr),
+            ("classical", Behavior::Classical),
+        ])?,
+        // sing-box's formats say what each entry is.
+        (None, Some("srs" | "binary" | "source" | "json")) => Behavior::Classical,
+        (None, _) => return Err(table.missing("behavior")),
+    };
+    let keys = SourceKeys::read(&mut table, base_dir, &|name| rules::target(name, proxies))?;
+    let url = table.read("url", source::url)?;
     let payload = table.get("payload");
-    // The content itself tells text from YAML.
-    if let Some(format) = table.get("format")
-        && format.choice(&[("yaml", false), ("text", false), ("mrs", true)])?
-    {
-        let stem = url
-            .as_ref()
-            .and_then(|url| url.expose().strip_suffix(".mrs"));
-        let Some(stem) = stem.filter(|_| kind == "http") else {
-            let error = format.error("the `mrs` format is not supported");
-            return Err(error.fix("use the `.list` or `.yaml` file that is published beside it"));
-        };
-        url = Some(Secret::new(format!("{stem}.list")));
-        keys.path = keys.path.map(|path| path.with_added_extension("list"));
-        warnings.lacking(
-            name,
-            "`mrs` cannot be read, so the `.list` file beside it is downloaded instead",
-        );
-    }
+    let stem = (url.as_ref()).and_then(|url| url.expose().strip_suffix(".mrs"));
+    let text_copy = stem.filter(|_| format == Some("mrs") && kind == "http");
+    let text_copy = text_copy.map(|stem| match &keys.path {
+        Some(path) => path.with_added_extension("list"),
+        None => (base_dir.join(FOLDER)).join(source::digest(&format!("{stem}.list"))),
+    });
 
     let source = match kind {
         "inline" => ListSource::Inline(inline(payload, behavior)?),
@@ -123,7 +125,7 @@ fn provider(
         },
         _ => {
             let url = url.ok_or_else(|| table.missing("url"))?;
-            ListSource::Http(keys.download(url, &base_dir.join("rules"), MAX_LIST_BYTES))
+            ListSource::Http(keys.download(url, &base_dir.join(FOLDER), MAX_LIST_BYTES))
         }
     };
     table.finish()?;
@@ -131,6 +133,7 @@ fn provider(
         name: name.into(),
         behavior,
         source,
+        text_copy,
     })
 }
 

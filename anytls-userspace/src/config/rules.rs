@@ -1,12 +1,12 @@
 //! `rules`, and the other top-level keys that decide where a flow goes.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::condition::Parts;
 use super::reader::{Table, Value};
 use super::{
-    Condition, Error, Lan, Mode, Rule, RuleProvider, Target, Warnings, closest, quote,
+    Condition, Error, Geodata, Lan, Mode, Rule, RuleProvider, Target, Warnings, closest, quote,
     rule_providers,
 };
 
@@ -15,8 +15,7 @@ pub struct Rules {
     /// Never empty: the last rule matches everything.
     pub list: Arc<[Rule]>,
     pub providers: Vec<RuleProvider>,
-    pub geosite: PathBuf,
-    pub geoip: PathBuf,
+    pub geodata: Geodata,
     pub mode: Mode,
     /// Where everything goes in [`Mode::Global`].
     pub global: Target,
@@ -34,18 +33,18 @@ impl Rules {
 pub(super) struct Sections<'a> {
     rules: Option<Value<'a>>,
     providers: Option<Value<'a>>,
-    geodata: Option<Value<'a>>,
+    geodata: Geodata,
     mode: Mode,
     sniff_unknown: Option<bool>,
 }
 
 impl<'a> Sections<'a> {
-    pub fn take(top: &mut Table<'a>) -> Result<Self, Error> {
+    pub fn take(top: &mut Table<'a>, base_dir: &Path) -> Result<Self, Error> {
         let mode = top.read("mode", |value| value.choice(&Mode::NAMES))?;
         Ok(Self {
             rules: top.get("rules"),
             providers: top.get("rule-providers"),
-            geodata: top.get("geodata"),
+            geodata: Geodata::read(top, base_dir)?,
             mode: mode.unwrap_or_default(),
             sniff_unknown: top.read("sniff-unknown", Value::boolean)?,
         })
@@ -69,13 +68,11 @@ impl<'a> Sections<'a> {
             interfaces: lan.map_or(&[], |lan| &lan.interfaces),
         };
         let list = list(self.rules, &names, warnings)?;
-        let (geosite, geoip) = geodata(self.geodata, base_dir)?;
         Ok(Rules {
             global: global(&list, proxies),
             list: list.into(),
             providers,
-            geosite,
-            geoip,
+            geodata: self.geodata,
             mode: self.mode,
             sniff_unknown: self.sniff_unknown,
         })
@@ -204,20 +201,4 @@ fn global(rules: &[Rule], proxies: &[Arc<str>]) -> Target {
     });
     let chosen = named.or(last).or(proxies.first());
     chosen.cloned().map_or(Target::Direct, Target::Proxy)
-}
-
-/// By default a file is beside the config, or else where OpenWrt's packages put it.
-fn geodata(section: Option<Value<'_>>, base_dir: &Path) -> Result<(PathBuf, PathBuf), Error> {
-    let mut table = section.map(Value::table).transpose()?;
-    let mut path = |key: &'static str| -> Result<PathBuf, Error> {
-        if let Some(value) = table.as_mut().and_then(|table| table.get(key)) {
-            return Ok(base_dir.join(value.word()?));
-        }
-        let file = format!("{key}.dat");
-        let beside = Some(base_dir.join(&file)).filter(|path| path.exists());
-        Ok(beside.unwrap_or_else(|| Path::new("/usr/share/v2ray").join(file)))
-    };
-    let paths = (path("geosite")?, path("geoip")?);
-    table.map(Table::finish).transpose()?;
-    Ok(paths)
 }

@@ -24,6 +24,22 @@ pub struct Download {
 }
 
 impl Download {
+    pub(super) fn once(url: Secret, path: PathBuf, size_limit: usize) -> Self {
+        Self {
+            url,
+            path,
+            interval: None,
+            proxy: None,
+            headers: Vec::new(),
+            size_limit,
+        }
+    }
+
+    /// Tells URLs apart without giving them away.
+    pub fn url_digest(&self) -> String {
+        digest(self.url.expose())
+    }
+
     /// Whether the two would overwrite each other's copy.
     pub(super) fn clashes_with(&self, other: &Self) -> bool {
         self.path == other.path && self.url != other.url
@@ -48,9 +64,9 @@ impl SourceKeys {
         Ok(Self {
             path: table.read("path", |value| Ok(base_dir.join(value.word()?)))?,
             interval: table.read("interval", |value| value.seconds(0..=365 * 86_400))?,
-            proxy: table.read("proxy", |value| {
-                target(value.word()?).map_err(|error| value.place(error))
-            })?,
+            proxy: (table.get("proxy").filter(|value| value.text() != Ok("")))
+                .map(|value| target(value.word()?).map_err(|error| value.place(error)))
+                .transpose()?,
             headers: table.read("header", headers)?.unwrap_or_default(),
             size_limit: table.read("size-limit", |value| value.number(0..=usize::MAX))?,
         })
@@ -58,7 +74,7 @@ impl SourceKeys {
 
     /// Without a `path`, the copy is kept in `folder`.
     pub fn download(self, url: Secret, folder: &Path, max_bytes: usize) -> Download {
-        let named_by_url = || folder.join(format!("{:x}", Md5::digest(url.expose())));
+        let named_by_url = || folder.join(digest(url.expose()));
         let size_limit = self
             .size_limit
             .filter(|limit| (1..max_bytes).contains(limit));
@@ -71,6 +87,10 @@ impl SourceKeys {
             size_limit: size_limit.unwrap_or(max_bytes),
         }
     }
+}
+
+pub(super) fn digest(url: &str) -> String {
+    format!("{:x}", Md5::digest(url))
 }
 
 pub(super) fn url(value: Value<'_>) -> Result<Secret, Error> {

@@ -78,8 +78,9 @@ fn an_untidy_file_reads_like_a_clean_one() {
     let untidy = "\u{feff}---\r\nlan:\r\n  interfaces: br-lan\r\nlog-level:\r\nproxies:\r\n  - \r\n  \
         - {name: a, type: AnyTLS, server: a.example, port: '443', password: \"hunter2\", sni: ''}\r\n\
         rules:\r\n  - ip-cidr , 203.0.113.9/24 , direct\r\n  - match, a\r\n";
-    let expected = loaded(&clean).config;
     let saved = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&saved, clean).unwrap();
+    let expected = load(saved.path()).unwrap().config;
     fs::write(&saved, untidy).unwrap();
     assert_eq!(load(saved.path()).unwrap().config, expected);
 

@@ -71,17 +71,19 @@ struct Plan {
 
 /// A provider that a reload leaves as it was keeps its plan.
 fn replan(rule_set: &RuleSet, mut old: Vec<Plan>) -> Vec<Plan> {
-    let plan = |list: &List| {
-        let provider = rule_set.provider(&list.name)?;
+    let plan = |(name, list): (&str, &List)| {
+        let provider = rule_set.provider(name)?;
         let (path, interval) = match &provider.source {
             ListSource::Inline(_) => return None,
             ListSource::File { path, interval } => (path, *interval),
             ListSource::Http(download) => (&download.path, download.interval),
         };
-        let earlier = old.iter().position(|plan| plan.provider.name == list.name);
+        let earlier = old
+            .iter()
+            .position(|plan| plan.provider.name.as_ref() == name);
         let earlier = earlier.map(|index| old.swap_remove(index));
         let is_edited = earlier.as_ref().is_some_and(|it| it.provider != *provider);
-        let is_missing = list.tally.is_none();
+        let is_missing = list.content.is_none();
         if let Some(plan) = earlier.filter(|it| !is_edited && (it.is_missing || !is_missing)) {
             return Some(Plan { is_missing, ..plan });
         }
@@ -100,7 +102,11 @@ fn replan(rule_set: &RuleSet, mut old: Vec<Plan>) -> Vec<Plan> {
             modified,
         })
     };
-    rule_set.lists().iter().filter_map(plan).collect()
+    let lists = rule_set.lists().providers.iter();
+    lists
+        .map(|(name, list)| (&**name, list))
+        .filter_map(plan)
+        .collect()
 }
 
 impl Plan {

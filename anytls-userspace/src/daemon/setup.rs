@@ -22,7 +22,7 @@ impl Setup {
         } = config::load(path)?;
         let lists = Lists::load(&config, &mut warnings).map_err(|error| error.in_file(path))?;
         let rule_set = RuleSet::new(&config).map_err(|error| error.in_file(path))?;
-        warnings.extend_from_slice(rule_set.warnings());
+        warnings.extend(rule_set.warnings());
         Ok(Self {
             config,
             lists,

@@ -1,40 +1,34 @@
 //! Turns conditions into matchers, reading each category and list once.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::data::{GeoFile, Tally, read_list};
+use super::data::{Tally, explain, mrs, srs, text};
+use super::geodata::{GeoReader, Set, selector_of};
+use super::lists::{Content, List, Lists, Origin};
 use super::matcher::Matcher;
 use super::sets::{AddressSet, NameSet};
 use crate::config::{
-    Behavior, Condition, End, Error, ListSource, MAX_LIST_BYTES, RuleProvider, Rules, quote, reader,
+    Behavior, Condition, End, Error, GeoKind, ListSource, RuleProvider, Rules, quote,
 };
 
 /// The entries of one list, or the rules of one `OR`, that must be tried one by one.
 const MAX_UNINDEXED: usize = 16_384;
-
-/// A rule provider that is in use.
-#[derive(Clone, Debug)]
-pub struct List {
-    pub name: Box<str>,
-    /// `None` until the first good download.
-    pub tally: Option<Tally>,
-    matcher: Matcher,
-}
-
-pub type Candidate<'a> = (&'a Path, &'a [u8]);
+/// The entries of one list that name a category or an autonomous system.
+const MAX_WITH_GEODATA: usize = 8192;
 
 pub struct Loader<'a> {
     rules: &'a Rules,
-    geosite: Option<GeoFile>,
-    geoip: Option<GeoFile>,
-    sites: HashMap<Box<str>, Arc<NameSet>>,
-    countries: HashMap<Box<str>, (Arc<AddressSet>, bool)>,
-    /// A download on trial, to be read in place of the file that it would replace.
-    pub candidate: Option<Candidate<'a>>,
-    pub lists: Vec<List>,
-    pub warnings: Vec<String>,
+    earlier: &'a Lists,
+    geodata: [GeoReader<'a>; 3],
+    lists: BTreeMap<Box<str>, List>,
+    /// Of those lists, with their geodata.
+    matchers: BTreeMap<Box<str>, Matcher>,
+    /// How often a category has been missing so far.
+    misses: usize,
 }
 
 /// Alternatives, with all their names in one set and all their prefixes in another.
@@ -48,16 +42,27 @@ pub struct Union {
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(rules: &'a Rules) -> Self {
-        Self {
+    /// What `earlier` has read is taken over, unless its file has changed.
+    pub fn new(rules: &'a Rules, earlier: &'a Lists) -> Self {
+        let reader = |kind| GeoReader::new(kind, rules.geodata.source(kind), earlier.geodata(kind));
+        let mut loader = Self {
             rules,
-            geosite: None,
-            geoip: None,
-            sites: HashMap::new(),
-            countries: HashMap::new(),
-            candidate: None,
-            lists: Vec::new(),
-            warnings: Vec::new(),
+            earlier,
+            geodata: GeoKind::ALL.map(reader),
+            lists: BTreeMap::new(),
+            matchers: BTreeMap::new(),
+            misses: 0,
+        };
+        for rule in &*rules.list {
+            loader.expect(&rule.condition);
+        }
+        loader
+    }
+
+    pub fn finish(self) -> Lists {
+        Lists {
+            providers: self.lists,
+            geodata: self.geodata.map(|reader| reader.categories),
         }
     }
 
@@ -66,15 +71,27 @@ impl<'a> Loader<'a> {
             Condition::Name(_) | Condition::Prefix(..) | Condition::Any(_) => {
                 self.union([condition])?
             }
-            Condition::GeoSite(selector) => Matcher::Names(self.site(selector)?),
-            Condition::GeoIp(end, code) => self.country(*end, code)?,
+            Condition::GeoIp(end, code) if &**code == "lan" => {
+                let prefixes = crate::net::class::lan().map(|it| Condition::Prefix(*end, it));
+                self.union(&prefixes.collect::<Vec<_>>())?
+            }
+            Condition::GeoIp(end, _) | Condition::Asn(end, _) => self.category(*end, condition)?,
+            Condition::GeoSite(_) => self.category(End::Destination, condition)?,
             Condition::Ports(end, ranges) => Matcher::Ports(*end, ranges[..].into()),
             Condition::Mac(mac) => Matcher::Mac(*mac),
             Condition::Network(network) => Matcher::Network(*network),
             Condition::Interface(name) => Matcher::Interface(name[..].into()),
             Condition::RuleSet(name) => self.list(name)?,
             Condition::NoResolve(inner) => Matcher::NoResolve(self.matcher(inner)?.into()),
-            Condition::Not(inner) => Matcher::Not(self.matcher(inner)?.into()),
+            Condition::Not(inner) => {
+                let misses = self.misses;
+                let inner = self.matcher(inner)?;
+                // Else `GEOIP,!CN,REJECT` would cut the house off while its data is missing.
+                if self.misses > misses {
+                    return Ok(Union::default().finish());
+                }
+                Matcher::Not(inner.into())
+            }
             Condition::All(parts) => {
                 let parts = parts.iter().map(|part| self.matcher(part));
                 Matcher::All(parts.collect::<Result<_, _>>()?)
@@ -103,14 +120,43 @@ impl<'a> Loader<'a> {
         Ok(())
     }
 
+    /// The content itself tells the format.
     pub fn parse_list(
         &mut self,
-        bytes: &[u8],
+        input: &mut dyn BufRead,
         behavior: Behavior,
-    ) -> Result<(Matcher, Tally), Error> {
-        let mut union = Union::default();
-        let tally = read_list(bytes, behavior, |entry| self.add(&mut union, entry))?;
-        Ok((union.finish(), tally))
+    ) -> Result<Content, Error> {
+        let mut start = Vec::new();
+        let started = input.take(4).read_to_end(&mut start);
+        started.map_err(|error| explain("it", &error))?;
+        let input = &mut start.as_slice().chain(input);
+        let mut with_geodata = Vec::new();
+        let (matcher, tally) = if start == mrs::MAGIC {
+            mrs::read(input).map_err(|error| explain("the `mrs` data", &error))?
+        } else if srs::is_srs(&start) {
+            srs::read(input).map_err(|error| explain("the `srs` data", &error))?
+        } else {
+            let mut union = Union::default();
+            let (rules, tally) = text::read(input, behavior, |entry| {
+                let mut needs_geodata = false;
+                entry.walk(&mut |part| needs_geodata |= selector_of(part).is_some());
+                if !needs_geodata {
+                    return self.add(&mut union, &entry);
+                }
+                if with_geodata.len() == MAX_WITH_GEODATA {
+                    let cause = format!("more than {MAX_WITH_GEODATA} entries that need geodata");
+                    return Err(Error::new(cause));
+                }
+                with_geodata.push(entry);
+                Ok(())
+            })?;
+            (rules.unwrap_or_else(|| union.finish()), tally)
+        };
+        Ok(Content {
+            tally,
+            matcher,
+            with_geodata,
+        })
     }
 
     fn union<'c>(
@@ -124,86 +170,99 @@ impl<'a> Loader<'a> {
         Ok(union.finish())
     }
 
-    fn site(&mut self, selector: &str) -> Result<Arc<NameSet>, Error> {
-        if !self.sites.contains_key(selector) {
-            let names = opened(&mut self.geosite, &self.rules.geosite)?.names(selector)?;
-            self.sites.insert(selector.into(), names.into());
-        }
-        Ok(self.sites[selector].clone())
+    fn expect(&mut self, condition: &Condition) {
+        condition.walk(&mut |part| {
+            if let Some((kind, selector)) = selector_of(part) {
+                self.geodata[kind as usize].expected.insert(selector);
+            }
+        });
     }
 
-    fn country(&mut self, end: End, code: &str) -> Result<Matcher, Error> {
-        if code == "lan" {
-            let prefixes = crate::net::class::lan().map(|prefix| Condition::Prefix(end, prefix));
-            return self.union(&prefixes.collect::<Vec<_>>());
-        }
-        if !self.countries.contains_key(code) {
-            let (set, is_reversed) = opened(&mut self.geoip, &self.rules.geoip)?.addresses(code)?;
-            (self.countries).insert(code.into(), (set.into(), is_reversed));
-        }
-        Ok(match self.countries[code].clone() {
-            (set, false) => Matcher::Addresses(end, set),
-            (set, true) => Matcher::Not(Matcher::Addresses(end, set).into()),
+    fn category(&mut self, end: End, condition: &Condition) -> Result<Matcher, Error> {
+        let set = match selector_of(condition) {
+            Some((kind, selector)) => self.geodata[kind as usize].set(&selector)?,
+            None => None,
+        };
+        Ok(match set {
+            Some(Set::Names(names)) => Matcher::Names(names),
+            Some(Set::Addresses(set, false)) => Matcher::Addresses(end, set),
+            Some(Set::Addresses(set, true)) => Matcher::Not(Matcher::Addresses(end, set).into()),
+            None => {
+                self.misses += 1;
+                Union::default().finish()
+            }
         })
     }
 
     fn list(&mut self, name: &str) -> Result<Matcher, Error> {
-        if let Some(list) = self.lists.iter().find(|list| &*list.name == name) {
-            return Ok(list.matcher.clone());
+        if let Some(matcher) = self.matchers.get(name) {
+            return Ok(matcher.clone());
         }
-        let label = format!("rule provider {}", quote(name));
-        let provider = self.rules.provider(name);
-        let provider = provider.ok_or_else(|| Error::new(format!("there is no {label}")))?;
-        let (matcher, tally) = match self.read_provider(provider) {
-            Ok((matcher, tally)) => (matcher, Some(tally)),
-            Err(error) => {
-                // A download will mend it, and may need the gateway to be running.
-                let ListSource::Http(download) = &provider.source else {
-                    return Err(error);
-                };
-                self.warnings.push(if download.path.exists() {
-                    let cause = error.cause();
-                    format!("{label} matches nothing until it is downloaded again: {cause}")
-                } else {
-                    format!("{label} matches nothing until it has been downloaded")
-                });
-                (Union::default().finish(), None)
+        let unknown = || Error::new(format!("there is no rule provider {}", quote(name)));
+        let list = self.read_provider(self.rules.provider(name).ok_or_else(unknown)?)?;
+        // A list that lacks some geodata is still there, and may be negated.
+        let misses = self.misses;
+        let mut union = Union::default();
+        if let Some(content) = &list.content {
+            union.others.push(content.matcher.clone());
+            for entry in &content.with_geodata {
+                self.expect(entry);
             }
-        };
-        if let Some(tally) = &tally
-            && let Some(first) = &tally.first_skipped
-        {
-            let (skipped, all) = (tally.skipped, tally.skipped + tally.entries);
-            let warning =
-                format!("{label}: skipped {skipped} of {all} entries, the first on {first}");
-            self.warnings.push(warning);
+            for entry in &content.with_geodata {
+                self.add(&mut union, entry)?;
+            }
         }
-        let is_file = matches!(provider.source, ListSource::File { .. });
-        if is_file && tally == Some(Tally::default()) {
-            self.warnings.push(format!("{label} is empty"));
-        }
-        self.lists.push(List {
-            name: name.into(),
-            tally,
-            matcher: matcher.clone(),
-        });
+        self.misses = misses;
+        let matcher = union.finish();
+        self.lists.insert(name.into(), list);
+        self.matchers.insert(name.into(), matcher.clone());
         Ok(matcher)
     }
 
-    fn read_provider(&mut self, provider: &RuleProvider) -> Result<(Matcher, Tally), Error> {
+    fn read_provider(&mut self, provider: &RuleProvider) -> Result<List, Error> {
         let path = match &provider.source {
             ListSource::Inline(entries) => {
-                return Ok((self.union(entries)?, Tally::of(entries.len())));
+                let content = Content {
+                    tally: Tally::of(entries.len()),
+                    matcher: self.union(entries)?,
+                    with_geodata: Vec::new(),
+                };
+                return Ok(List::of(content.into(), None));
             }
             ListSource::File { path, .. } => path,
             ListSource::Http(download) => &download.path,
         };
-        if let Some((_, bytes)) = self.candidate.filter(|(replaced, _)| replaced == path) {
-            return self.parse_list(bytes, provider.behavior);
+        let origin = Origin::now(path.clone(), provider.behavior);
+        let earlier = self.earlier.providers.get(&provider.name);
+        let is_file = matches!(provider.source, ListSource::File { .. });
+        if let Some(list) = earlier.filter(|list| list.origin.as_ref() == Some(&origin))
+            && (list.content.is_some() || !is_file)
+        {
+            return Ok(list.clone());
         }
-        reader::read_file(path, MAX_LIST_BYTES)
-            .and_then(|bytes| self.parse_list(&bytes, provider.behavior))
-            .map_err(|error| error.prefixed(&format!("{}: ", path.display())))
+        let copy = match &provider.text_copy {
+            Some(copy) if origin.stamp.is_none() => copy,
+            _ => path,
+        };
+        match self.read_file(copy, provider.behavior) {
+            Ok(content) => Ok(List::of(content, Some(origin))),
+            Err(error) if is_file => Err(error),
+            // A download will mend it, and may need the gateway to be running.
+            Err(error) => Ok(List {
+                content: None,
+                damage: origin.stamp.map(|_| error.cause().into()),
+                origin: Some(origin),
+            }),
+        }
+    }
+
+    fn read_file(&mut self, path: &Path, behavior: Behavior) -> Result<Arc<Content>, Error> {
+        let file = File::open(path).map_err(|error| explain("the file", &error));
+        let content = file
+            .map_err(|error| error.fix("check the path"))
+            .and_then(|file| self.parse_list(&mut BufReader::new(file), behavior));
+        let blame = |error: Error| error.prefixed(&format!("{}: ", path.display()));
+        content.map(Arc::new).map_err(blame)
     }
 }
 
@@ -224,12 +283,5 @@ impl Union {
             Ok([only]) => only,
             Err(parts) => Matcher::Any(parts.into()),
         }
-    }
-}
-
-fn opened<'a>(slot: &'a mut Option<GeoFile>, path: &Path) -> Result<&'a mut GeoFile, Error> {
-    match slot {
-        Some(file) => Ok(file),
-        None => Ok(slot.insert(GeoFile::open(path)?)),
     }
 }

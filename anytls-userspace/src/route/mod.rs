@@ -5,8 +5,10 @@ mod dns;
 mod download;
 mod explain;
 mod facts;
+mod geodata;
 mod kernel;
 mod learned;
+mod lists;
 mod loader;
 mod matcher;
 mod router;
@@ -18,6 +20,6 @@ mod tests;
 
 pub use explain::{Decider, ExplainRequest, Explanation};
 pub use facts::Asker;
-pub use loader::List;
+pub use lists::List;
 pub use router::Router;
 pub use rule_set::RuleSet;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use super::facts::{Fact, Facts, normal_name};
 use super::kernel::compile;
-use super::loader::{Candidate, List, Loader, Union};
+use super::lists::Lists;
+use super::loader::{Loader, Union};
 use super::matcher::{Matcher, Truth};
 use crate::config::{
     Condition, Config, DnsPolicy, Error, Mode, NamePattern, Rule, RuleProvider, Rules, Target,
@@ -24,8 +25,7 @@ pub type Shortcuts = HashMap<Arc<str>, Target>;
 pub struct RuleSet {
     pub(super) config: Arc<Rules>,
     steps: Arc<[Step]>,
-    lists: Vec<List>,
-    warnings: Vec<String>,
+    lists: Arc<Lists>,
     mode: Mode,
     pub(super) shortcuts: Arc<Shortcuts>,
     has_name_rules: bool,
@@ -55,7 +55,7 @@ impl RuleSet {
     /// Reads the categories and lists that the rules name, so it blocks.
     pub fn new(config: &Config) -> Result<Self, Error> {
         let dns_policies = config.dns.service.as_ref().map(|dns| dns.policies.clone());
-        let rule_set = Self::load(config.rules.clone().into(), dns_policies, None)?;
+        let rule_set = Self::load(config.rules.clone().into(), dns_policies, &Lists::default())?;
         // Rules that the kernel cannot hold are refused before it is touched.
         compile::unnamed(&rule_set, &Facts::default())?;
         Ok(rule_set.with_mode(config.rules.mode))
@@ -64,10 +64,9 @@ impl RuleSet {
     fn load(
         rules: Arc<Rules>,
         dns_policies: Option<Arc<[DnsPolicy]>>,
-        candidate: Option<Candidate<'_>>,
+        earlier: &Lists,
     ) -> Result<Self, Error> {
-        let mut loader = Loader::new(&rules);
-        loader.candidate = candidate;
+        let mut loader = Loader::new(&rules, earlier);
         let mut steps = Vec::new();
         let mut next = 0;
         let belong_together = |one: &Rule, other: &Rule| {
@@ -106,8 +105,7 @@ impl RuleSet {
         Ok(Self {
             dns_matchers: dns_matchers.collect::<Result<_, _>>()?,
             steps: steps.into(),
-            lists: loader.lists,
-            warnings: loader.warnings,
+            lists: loader.finish().into(),
             mode: Mode::Rule,
             shortcuts: Arc::default(),
             has_name_rules,
@@ -121,8 +119,8 @@ impl RuleSet {
         &self.config.list
     }
 
-    /// The rule providers that a rule uses.
-    pub fn lists(&self) -> &[List] {
+    /// The rule providers and the geodata that are in use.
+    pub fn lists(&self) -> &Lists {
         &self.lists
     }
 
@@ -131,8 +129,8 @@ impl RuleSet {
     }
 
     /// About lists that are missing or partly skipped.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
+    pub fn warnings(&self) -> Vec<String> {
+        self.lists.warnings()
     }
 
     pub fn mode(&self) -> Mode {
@@ -183,13 +181,9 @@ impl RuleSet {
         self.dns_policies.is_some()
     }
 
-    /// Fails if the next start would, with this download in place.
-    pub(super) fn try_out(&self, candidate: Candidate<'_>) -> Result<(), Error> {
-        let rule_set = Self::load(
-            self.config.clone(),
-            self.dns_policies.clone(),
-            Some(candidate),
-        )?;
+    /// Fails if the next start would, with these lists in place.
+    pub(super) fn try_out(&self, lists: &Lists) -> Result<(), Error> {
+        let rule_set = Self::load(self.config.clone(), self.dns_policies.clone(), lists)?;
         compile::unnamed(&rule_set, &Facts::default()).map(drop)
     }
 
@@ -197,7 +191,7 @@ impl RuleSet {
         Ok(Self {
             mode: self.mode,
             shortcuts: self.shortcuts.clone(),
-            ..Self::load(self.config.clone(), self.dns_policies.clone(), None)?
+            ..Self::load(self.config.clone(), self.dns_policies.clone(), &self.lists)?
         })
     }
 

@@ -46,7 +46,7 @@ fn a_list_is_refreshed_and_only_ever_by_a_good_one() {
     let server = lab.server();
     let listener = lab.internet.listen((LIST_SERVER.v4, 8080));
     let gateway = lab.gateway(&yaml(&server, &url("interval: 1")));
-    gateway.wait_log("matches nothing until it has been downloaded");
+    gateway.wait_log("match nothing until they have been downloaded: `near`");
     assert_eq!(routes(&lab), [Route::Tunnel; 2]);
 
     let first = "\u{feff}payload:\r\n  - '203.0.113.10/32'\r\n  - oops\r\n";

@@ -25,14 +25,7 @@ fn a_mihomo_file_loads_and_whatever_moves_traffic_is_named() {
         expected.map(|(name, target)| (name.into(), target))
     );
 
-    for lacking in [
-        "`tun`",
-        "fake-ip",
-        "`client-fingerprint`",
-        "`🇺🇸 US ss`",
-        "REALITY",
-        "`mrs`",
-    ] {
+    for lacking in ["`tun`", "`client-fingerprint`", "`🇺🇸 US ss`", "REALITY"] {
         assert!(
             warnings.concat().contains(lacking),
             "{lacking}: {warnings:#?}"
@@ -42,7 +35,6 @@ fn a_mihomo_file_loads_and_whatever_moves_traffic_is_named() {
         "are refused: `美国`, `🇺🇸 US ss`",
         "go to `DIRECT`: `Games`",
         "start with `节点选择`: `Video`",
-        "left out: `IP-ASN,64496,Local`",
         "`PROCESS-NAME,aria2c,直连`",
         "skipped 1 (the type `vmess` is not supported)",
     ] {

@@ -1,6 +1,8 @@
 //! Just enough protobuf to walk a file without holding it.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
+
+use super::binary::{damaged, varint};
 
 pub enum Field {
     Number(u64),
@@ -9,7 +11,7 @@ pub enum Field {
 }
 
 /// The next field and its number, or `None` at the end of the input.
-pub fn field(input: &mut impl Read) -> io::Result<Option<(u64, Field)>> {
+pub fn field(input: &mut dyn Read) -> io::Result<Option<(u64, Field)>> {
     let Some(tag) = varint(input)? else {
         return Ok(None);
     };
@@ -22,7 +24,7 @@ pub fn field(input: &mut impl Read) -> io::Result<Option<(u64, Field)>> {
 }
 
 /// Replaces `buffer` with the next `length` bytes.
-pub fn read_small(input: &mut impl Read, length: u64, buffer: &mut Vec<u8>) -> io::Result<()> {
+pub fn read_small(input: &mut dyn Read, length: u64, buffer: &mut Vec<u8>) -> io::Result<()> {
     let length = u16::try_from(length).map_err(|_| damaged())?;
     buffer.resize(length.into(), 0);
     input.read_exact(buffer)
@@ -32,23 +34,4 @@ pub fn read_small(input: &mut impl Read, length: u64, buffer: &mut Vec<u8>) -> i
 pub fn take<'a>(message: &mut &'a [u8], length: u64) -> io::Result<&'a [u8]> {
     let length = usize::try_from(length).map_err(|_| damaged())?;
     message.split_off(..length).ok_or_else(damaged)
-}
-
-pub fn damaged() -> io::Error {
-    ErrorKind::InvalidData.into()
-}
-
-fn varint(input: &mut impl Read) -> io::Result<Option<u64>> {
-    let mut value = 0;
-    for shift in (0..64).step_by(7) {
-        let mut byte = [0];
-        if input.read(&mut byte)? == 0 {
-            return if shift == 0 { Ok(None) } else { Err(damaged()) };
-        }
-        value |= u64::from(byte[0] & 0x7f) << shift;
-        if byte[0] < 0x80 {
-            return Ok(Some(value));
-        }
-    }
-    Err(damaged())
 }

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 
 use crate::config::Error;
 
-const MAX_PREFIXES: usize = 1 << 20;
+pub const MAX_PREFIXES: usize = 1 << 20;
 
 /// Inclusive ranges, which after [`Self::finish`] are sorted and neither overlap nor touch.
 #[derive(Debug, Default)]
@@ -17,12 +17,17 @@ pub struct AddressSet {
 
 impl AddressSet {
     pub fn add(&mut self, prefix: IpNet) -> Result<(), Error> {
+        self.add_range(prefix.network(), prefix.broadcast())
+    }
+
+    pub fn add_range(&mut self, first: IpAddr, last: IpAddr) -> Result<(), Error> {
         if self.len() == MAX_PREFIXES {
             return Err(Error::new(format!("more than {MAX_PREFIXES} prefixes")));
         }
-        match prefix {
-            IpNet::V4(net) => self.v4.push((net.network().into(), net.broadcast().into())),
-            IpNet::V6(net) => self.v6.push((net.network().into(), net.broadcast().into())),
+        match (first, last) {
+            (IpAddr::V4(a), IpAddr::V4(b)) if a <= b => self.v4.push((a.into(), b.into())),
+            (IpAddr::V6(a), IpAddr::V6(b)) if a <= b => self.v6.push((a.into(), b.into())),
+            _ => return Err(Error::new(format!("{first} to {last} is not a range"))),
         }
         Ok(())
     }

@@ -4,5 +4,5 @@ mod addresses;
 mod names;
 mod pattern;
 
-pub use addresses::AddressSet;
-pub use names::NameSet;
+pub use addresses::{AddressSet, MAX_PREFIXES};
+pub use names::{MAX_KEYWORDS, MAX_NAMES, MAX_PATTERNS, NameSet};

@@ -8,9 +8,9 @@ use std::hash::{BuildHasher, RandomState};
 use super::pattern::Pattern;
 use crate::config::{Error, NamePattern};
 
-const MAX_NAMES: usize = 1 << 22;
-const MAX_KEYWORDS: usize = 16_384;
-const MAX_PATTERNS: usize = 2048;
+pub const MAX_NAMES: usize = 1 << 22;
+pub const MAX_KEYWORDS: usize = 16_384;
+pub const MAX_PATTERNS: usize = 2048;
 
 /// A fingerprint's low bits say at which depths below the name it matches.
 const ITSELF: u64 = 1;
@@ -35,15 +35,19 @@ impl NameSet {
             NamePattern::Below(name) => (name, CHILDREN | DEEPER),
             NamePattern::Child(name) => (name, CHILDREN),
             NamePattern::Keyword(word) => {
-                return push(&mut self.keywords, word.clone(), MAX_KEYWORDS, "keywords");
+                check_room(&self.keywords, MAX_KEYWORDS, "keywords")?;
+                self.keywords.push(word.clone());
+                return Ok(());
             }
             NamePattern::Regex(text) => {
-                let pattern = Pattern::new(text)?;
-                return push(&mut self.patterns, pattern, MAX_PATTERNS, "expressions");
+                check_room(&self.patterns, MAX_PATTERNS, "expressions")?;
+                self.patterns.push(Pattern::new(text)?);
+                return Ok(());
             }
         };
-        let fingerprint = self.hash(name) | depths;
-        push(&mut self.fingerprints, fingerprint, MAX_NAMES, "names")
+        check_room(&self.fingerprints, MAX_NAMES, "names")?;
+        self.fingerprints.push(self.hash(name) | depths);
+        Ok(())
     }
 
     pub fn finish(mut self) -> Self {
@@ -84,10 +88,9 @@ impl NameSet {
     }
 }
 
-fn push<T>(list: &mut Vec<T>, item: T, limit: usize, what: &str) -> Result<(), Error> {
+fn check_room<T>(list: &[T], limit: usize, what: &str) -> Result<(), Error> {
     if list.len() == limit {
         return Err(Error::new(format!("more than {limit} {what}")));
     }
-    list.push(item);
     Ok(())
 }

@@ -1,36 +1,8 @@
 use tempfile::tempdir;
 
 use super::*;
-
-fn message(number: u8, parts: &[&[u8]]) -> Vec<u8> {
-    let body = parts.concat();
-    let [low, high] = u16::try_from(body.len() << 1).unwrap().to_le_bytes();
-    [&[number << 3 | 2, low >> 1 | 0x80, high][..], &body].concat()
-}
-
-/// `geosite.dat` with the categories `ads` and `shop`.
-pub fn geosite() -> Vec<u8> {
-    let domain = |kind: u8, value: &str, attribute: &str| {
-        let attribute = message(3, &[&message(1, &[attribute.as_bytes()]), &[0x10, 1]]);
-        message(
-            2,
-            &[&[8, kind], &message(2, &[value.as_bytes()]), &attribute],
-        )
-    };
-    let ads = [domain(0, "banner", "x"), domain(1, r"^ad\d\.", "x")].concat();
-    let shop = [domain(2, "Shop.example", "cn"), domain(3, "b.example", "x")].concat();
-    let category = |code: &[u8], entries| message(1, &[&message(1, &[code]), entries]);
-    [category(b"ADS", &ads), category(b"SHOP", &shop)].concat()
-}
-
-/// `geoip.dat` with the category `near`, and `far` for every other address.
-pub fn geoip() -> Vec<u8> {
-    let prefix = |octets: &[u8], bits| message(2, &[&message(1, &[octets]), &[0x10, bits]]);
-    let v6 = 0x2001_0db8_000f_u128 << 80;
-    let near = [prefix(&[203, 0, 113, 0], 25), prefix(&v6.to_be_bytes(), 48)].concat();
-    let far = message(1, &[&message(1, &[b"FAR"]), &near, &[0x18, 1]]);
-    [message(1, &[&message(1, &[b"NEAR"]), &near]), far].concat()
-}
+use crate::route::data::tests::samples;
+pub use crate::route::data::tests::{geoip, geosite};
 
 fn with_geodata(geosite: &[u8], geoip: &[u8], rules: &[&str]) -> Result<RuleSet, String> {
     let dir = tempdir().unwrap();
@@ -66,16 +38,117 @@ fn categories_and_attributes_select_their_entries() {
 }
 
 #[test]
-fn wrong_categories_and_files_are_errors_that_name_the_rule() {
+fn damaged_files_are_errors_that_name_the_rule() {
     let fault = |site: &[u8], rule| with_geodata(site, &geosite(), &[rule]).unwrap_err();
     let whole = geosite();
-    let unknown = fault(&whole, "GEOSITE,shp,a");
-    assert!(unknown.starts_with("line 4: rules[1]: `GEOSITE,shp,a`: "));
-    assert!(unknown.ends_with("has no category `shp`; did you mean `shop`?"));
-    assert!(fault(&whole, "GEOSITE,shop@us,a").contains("attribute"));
     assert!(fault(&whole, "GEOIP,shop,a").contains("geoip.dat is damaged"));
     for damaged in [&whole[..whole.len() - 1], b"<html>", b""] {
-        assert!(fault(damaged, "GEOSITE,ads,a").contains("geosite.dat is damaged"));
+        let error = fault(damaged, "GEOSITE,ads,a");
+        assert!(error.starts_with("line 4: rules[1]: `GEOSITE,ads,a`: "));
+        assert!(error.contains("geosite.dat is damaged"));
+    }
+}
+
+#[test]
+fn a_missing_category_matches_nothing_even_when_negated() {
+    let rules = ["GEOSITE,shp,a", "GEOSITE,shop@us,a", "GEOIP,!us,REJECT"];
+    let rule_set = with_geodata(&geosite(), &geoip(), &rules).unwrap();
+    assert_eq!(targets(&rule_set, "b.example 192.0.2.1"), "DIRECT DIRECT");
+    let [warning] = &rule_set.warnings()[..] else {
+        panic!("{:?}", rule_set.warnings());
+    };
+    assert!(warning.contains("has no category `shp` (did you mean `shop`?)"));
+    assert!(warning.contains("attribute of `shop@us`") && warning.contains("category `us`"));
+}
+
+#[test]
+fn everything_that_awaits_its_download_makes_one_warning() {
+    let provider = |n| format!("  l{n}: {{type: http, behavior: domain, url: 'http://a/{n}'}}\n");
+    let providers: String = (0..100).map(provider).collect();
+    let more = format!("geodata: {{geosite: none.dat}}\nrule-providers:\n{providers}");
+    let mut rules: Vec<_> = (0..100).map(|n| format!("RULE-SET,l{n},a")).collect();
+    rules.extend(["GEOSITE,cn,a".into(), "IP-ASN,64496,a".into()]);
+    let rules: Vec<_> = rules.iter().map(String::as_str).collect();
+    let rule_set = router_in(Path::new("/nonexistent"), &rules, &more).unwrap();
+    let warnings = rule_set.warnings();
+    assert_eq!(warnings.len(), 1);
+    assert!(warnings[0].contains("downloaded: geosite, asn, `l0`, "));
+    assert!(warnings[0].ends_with(", and 94 more"));
+}
+
+#[test]
+fn every_flavour_of_mmdb_gives_the_same_answers() {
+    for country in [samples::COUNTRY, samples::METADB, samples::SING_DB] {
+        let dir = tempdir().unwrap();
+        fs::write(dir.path().join("Country.mmdb"), country).unwrap();
+        fs::write(dir.path().join("ASN.mmdb"), samples::ASN).unwrap();
+        let rules = ["IP-ASN,64497,REJECT", "GEOIP,XA,a", "GEOIP,xb,b"];
+        let rule_set = router_in(dir.path(), &rules, "geodata-mode: false").unwrap();
+        assert_eq!(rule_set.warnings(), [""; 0]);
+        let hosts = "203.0.113.127 2001:db8:f::1 203.0.113.128 198.51.100.7 192.0.2.1 ::cb00:7101";
+        assert_eq!(targets(&rule_set, hosts), "a a b REJECT DIRECT DIRECT");
+
+        let rules = ["SRC-IP-ASN,AS64497,a", "IP-ASN,64496,b,src"];
+        let rule_set = router_in(dir.path(), &rules, "").unwrap();
+        assert_eq!(targets(&rule_set, "198.51.100.7"), "b");
+    }
+}
+
+#[test]
+fn mihomo_lists_match_what_their_text_does() {
+    for content in [samples::DOMAIN_TEXT, samples::DOMAIN_MRS] {
+        let rule_set = with_list("domain", content).unwrap();
+        assert_eq!(rule_set.warnings(), [""; 0]);
+        assert_eq!(rule_set.lists().providers["l"].entries(), 5);
+        let listed = "a.example b.example x.x.b.example x.x.c.example x.d.example e.x.example";
+        assert_eq!(targets(&rule_set, listed), "a a a a a a");
+        let others = "x.a.example xb.example c.example d.example x.x.d.example e.x.x.example";
+        assert_eq!(targets(&rule_set, others), "b b b b b b");
+    }
+    for content in [samples::IPCIDR_TEXT, samples::IPCIDR_MRS] {
+        let rule_set = with_list("ipcidr", content).unwrap();
+        let listed = "203.0.113.0 203.0.113.191 198.51.100.7 2001:db8:f:ffff::";
+        assert_eq!(targets(&rule_set, listed), "a a a a");
+        let others = "203.0.113.192 198.51.100.8 2001:db8:10::";
+        assert_eq!(targets(&rule_set, others), "b b b");
+    }
+}
+
+#[test]
+fn sing_box_rules_mean_the_same_in_each_form() {
+    for content in [samples::RULES_JSON, samples::RULES_V1, samples::RULES_V2] {
+        let rule_set = with_list("classical", content).unwrap();
+        let listed = "a.example b.example x.x.b.example x.c.example my-word.example ad1.example \
+            203.0.113.127 2001:db8:f::1 either.example";
+        assert_eq!(targets(&rule_set, listed), "a a a a a a a a a");
+        let others = "x.a.example xb.example c.example 203.0.113.128 port.example app.example \
+            not.example udp.example elsewhere.example";
+        assert_eq!(targets(&rule_set, others), "b b b b b b b b b");
+        for (host, port, target) in [
+            ("port.example", 22, "a"),
+            ("port.example", 65535, "a"),
+            ("port.example", 7999, "b"),
+            ("not.example", 80, "a"),
+            ("other.example", 22, "b"),
+        ] {
+            let decided = rule_set.decide(&flow(host, port)).target.name();
+            assert_eq!(decided, target, "{host}:{port}");
+        }
+        assert!(rule_set.warnings()[0].contains("skipped 1 of"));
+    }
+}
+
+#[test]
+fn text_that_the_first_release_kept_for_an_mrs_url_still_loads() {
+    let dir = tempdir().unwrap();
+    fs::create_dir(dir.path().join("rules")).unwrap();
+    let by_url = "rules/cbd598f2fbd5f6bcd2038b31f6a54772";
+    for (key, copy) in [("", by_url), ("path: l.mrs", "l.mrs.list")] {
+        fs::write(dir.path().join(copy), "a.example").unwrap();
+        let list = "type: http, behavior: domain, format: mrs, url: 'http://a.example/l.mrs'";
+        let more = format!("rule-providers: {{l: {{{list}, {key}}}}}");
+        let rule_set = router_in(dir.path(), &["RULE-SET,l,a", "MATCH,b"], &more).unwrap();
+        assert_eq!(targets(&rule_set, "a.example"), "a");
     }
 }
 
@@ -91,7 +164,7 @@ fn damaged_geodata_never_panics() {
         let rules = ["GEOSITE,ads,a", "GEOSITE,shop@cn,a", "GEOIP,far,a"];
         refused += usize::from(with_geodata(&files[0], &files[1], &rules).is_err());
     }
-    assert!((100..300).contains(&refused), "{refused}");
+    assert!((50..300).contains(&refused), "{refused}");
 }
 
 #[test]

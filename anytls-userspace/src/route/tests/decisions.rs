@@ -126,7 +126,6 @@ fn a_bad_rule_is_named_with_its_fault() {
         ("DOMAIN-SUFIX,x.example,a", "did you mean `DOMAIN-SUFFIX`?"),
         ("DOMAIN,x.example", "expected `DOMAIN,VALUE,TARGET`"),
         ("DOMAIN,x.example,y.example,a", "too many commas"),
-        ("DOMAIN,例え.example,a", "`xn--`"),
         ("DOMAIN-REGEX,(?!x),a", "bad regular expression"),
         ("DOMAIN-REGEX,(a{999}){999},a", "bad regular expression"),
         ("IP-CIDR,203.0.113.0/33,a", "expected a prefix"),
@@ -139,11 +138,10 @@ fn a_bad_rule_is_named_with_its_fault() {
         ("NOT,((NETWORK,tcp),(DST-PORT,1)),a", "exactly one"),
         (&deep, "more than 16 deep"),
         ("MATCH,x,a", "expected `MATCH,TARGET`"),
-        ("GEOSITE,cn,a", "/nonexistent/none.dat does not exist"),
+        ("IP-ASN,cn,a", "expected the number"),
     ];
     for (rule, fault) in cases {
-        let more = "geodata: {geosite: none.dat}";
-        let error = router_in(Path::new("/nonexistent"), &["NETWORK,udp,a", rule], more);
+        let error = router_in(Path::new("/nonexistent"), &["NETWORK,udp,a", rule], "");
         let error = error.expect_err(rule);
         assert!(error.starts_with("line 5: rules[2]: `"), "{error}");
         assert!(error.contains(fault), "{error}");

@@ -43,28 +43,32 @@ pub fn all(gateway: &Gateway) -> Reply {
 
 pub fn providers(gateway: &Gateway) -> Reply {
     let rule_set = gateway.router.rule_set();
-    let providers = rule_set.lists().iter().filter_map(|list| {
-        let provider = rule_set.provider(&list.name)?;
-        let (vehicle, path) = match &provider.source {
-            ListSource::Inline(_) => ("Inline", None),
-            ListSource::File { path, .. } => ("File", Some(path)),
-            ListSource::Http(Download { path, .. }) => ("HTTP", Some(path)),
-        };
-        let written = path.and_then(|path| path.metadata().ok()?.modified().ok());
-        let shown = json!({
-            "name": provider.name,
-            "type": "Rule",
-            "vehicleType": vehicle,
-            "behavior": match provider.behavior {
-                Behavior::Domain => "Domain",
-                Behavior::IpCidr => "IPCIDR",
-                Behavior::Classical => "Classical",
-            },
-            "ruleCount": list.tally.as_ref().map_or(0, |tally| tally.entries),
-            "updatedAt": super::timestamp(written.unwrap_or(SystemTime::UNIX_EPOCH)),
+    let providers = rule_set
+        .lists()
+        .providers
+        .iter()
+        .filter_map(|(name, list)| {
+            let provider = rule_set.provider(name)?;
+            let (vehicle, path) = match &provider.source {
+                ListSource::Inline(_) => ("Inline", None),
+                ListSource::File { path, .. } => ("File", Some(path)),
+                ListSource::Http(Download { path, .. }) => ("HTTP", Some(path)),
+            };
+            let written = path.and_then(|path| path.metadata().ok()?.modified().ok());
+            let shown = json!({
+                "name": provider.name,
+                "type": "Rule",
+                "vehicleType": vehicle,
+                "behavior": match provider.behavior {
+                    Behavior::Domain => "Domain",
+                    Behavior::IpCidr => "IPCIDR",
+                    Behavior::Classical => "Classical",
+                },
+                "ruleCount": list.entries(),
+                "updatedAt": super::timestamp(written.unwrap_or(SystemTime::UNIX_EPOCH)),
+            });
+            Some((provider.name.to_string(), shown))
         });
-        Some((provider.name.to_string(), shown))
-    });
     reply::json(&json!({"providers": providers.collect::<Map<_, _>>()}))
 }
 
