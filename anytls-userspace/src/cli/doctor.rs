@@ -11,7 +11,6 @@ use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::ConfigFile;
-use crate::anytls::{self, Step};
 use crate::config::Node;
 use crate::daemon::Setup;
 use crate::datapath::{self, Problem};
@@ -19,6 +18,7 @@ use crate::dns::Bootstrap;
 use crate::flow::Error;
 use crate::net::Resolver;
 use crate::net::tls::Trust;
+use crate::outbound::{Step, examine};
 use crate::text::Printable;
 
 /// The start of 2026, before this program was written. A router with no battery boots earlier.
@@ -102,7 +102,7 @@ pub fn run(out: &mut impl Write, options: &Options) -> Result<ExitCode> {
     let mut nodes = Vec::new();
     if let Ok(setup) = setup {
         nodes.extend(setup.config.nodes.into_iter().map(Arc::new));
-        for (name, listed) in setup.lists.iter() {
+        for (name, listed) in setup.providers.iter() {
             report(vec![check_provider(name, listed.len())])?;
             nodes.extend(listed);
         }
@@ -199,7 +199,7 @@ fn check_system(setup: &Result<Setup, crate::config::Error>) -> Vec<Check> {
 async fn check_node(node: Arc<Node>, resolver: Arc<dyn Resolver>) -> Vec<Check> {
     let subject = |step: usize| format!("node {}, {}", node.name, STEPS[step.min(STEPS.len() - 1)]);
     let mut checks = Vec::new();
-    let outcome = anytls::examine(node.clone(), resolver, |step| {
+    let outcome = examine(node.clone(), resolver, |step| {
         let detail = match step {
             Step::Resolved(addresses) => addresses
                 .iter()

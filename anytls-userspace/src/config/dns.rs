@@ -10,8 +10,7 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use super::dns_policy::{DnsEffect, DnsPolicy, PolicyReader};
 use super::hosts::Hosts;
 use super::name_server::{NO_HTTP3, NameServer, ServerReader};
-use super::reader::{Error, Warnings};
-use super::reader::{Table, Value};
+use super::reader::{Error, Table, Value, Warnings};
 use super::rule_providers::RuleProvider;
 
 const DEFAULT_FAKE_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 16);

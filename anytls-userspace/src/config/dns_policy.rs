@@ -5,8 +5,7 @@ use std::cmp::Reverse;
 use super::condition::{Condition, End};
 use super::name_pattern::NamePattern;
 use super::name_server::{NameServer, ServerReader};
-use super::reader::{Error, quote};
-use super::reader::{Table, Value};
+use super::reader::{Error, Table, Value, quote};
 use super::rule_providers::RuleProvider;
 
 const MAX_POLICIES: usize = 16_384;

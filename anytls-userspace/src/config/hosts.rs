@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use super::name_pattern::host_name;
-use super::reader::Error;
-use super::reader::Value;
+use super::reader::{Error, Value};
 
 const MAX_ADDRESSES: usize = 64;
 /// How many aliases may lead from a name to its addresses.

@@ -9,8 +9,7 @@ use nix::net::if_::if_nametoindex;
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
 
-use super::reader::Value;
-use super::reader::{Error, Warnings, closest, quote};
+use super::reader::{Error, Value, Warnings, closest, quote};
 use super::rule::Target;
 use super::rules;
 

@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use anytls_common::stats::{MAX_SESSION_ENTRIES, Stats};
 use serde::{Deserialize, Serialize};
 
-use super::Gateway;
+use super::View;
 use super::process::{OwnSockets, TcpSocket, TcpState};
-use crate::anytls::SessionReport;
+use crate::outbound::SessionReport;
 
 /// The maps are written twice a second.
 const STALE_SECONDS: u64 = 3;
@@ -80,11 +80,11 @@ impl fmt::Display for Mismatch {
     }
 }
 
-impl Gateway {
+impl View {
     /// Takes one look. It blocks.
     pub(super) fn audit(&self) -> Result<Audit> {
         let before = self.counters.snapshot();
-        let pools = self.outbounds.pools();
+        let pools = self.exits.pools();
         let sessions: Vec<_> = pools.iter().flat_map(|it| it.sessions()).collect();
         let stats = self.counters.snapshot();
         let mut mismatches = check_gauges(&before, &stats, &sessions);
@@ -104,7 +104,7 @@ impl Gateway {
             map_entries = Some(ids.len());
         }
 
-        let mut nodes: HashSet<_> = self.outbounds.endpoints().into_iter().collect();
+        let mut nodes: HashSet<_> = self.exits.endpoints().into_iter().collect();
         nodes.extend(sessions.iter().map(|session| ends(session).1));
         sockets.retain(|socket| nodes.contains(&socket.remote));
         let others = |remote| self.other_connections_to(remote);
@@ -120,7 +120,7 @@ impl Gateway {
 
     /// How many may be dials, health checks, or direct flows that happen to go to a node's own port.
     fn other_connections_to(&self, remote: SocketAddr) -> usize {
-        let pools = self.outbounds.pools().into_iter().filter(|pool| {
+        let pools = self.exits.pools().into_iter().filter(|pool| {
             let node = pool.node();
             let address = node.server.parse::<IpAddr>().ok();
             node.port == remote.port() && address.is_none_or(|address| address == remote.ip())
@@ -132,7 +132,7 @@ impl Gateway {
                 && flow.session().is_none()
         });
         let dials = pools.map(|pool| pool.report().dials_in_flight);
-        dials.sum::<usize>() + self.outbounds.checks_in_flight() + direct.count()
+        dials.sum::<usize>() + self.checks.in_flight() + direct.count()
     }
 }
 
@@ -212,7 +212,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::anytls::SocketId;
+    use crate::outbound::SocketId;
 
     fn socket(port: u16) -> TcpSocket {
         TcpSocket {

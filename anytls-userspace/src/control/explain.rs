@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use tokio::time::timeout;
 
-use super::Gateway;
+use super::View;
 use crate::route::{ExplainRequest, Explanation};
 
-impl Gateway {
+impl View {
     pub(super) async fn explain(
         self: &Arc<Self>,
         mut question: ExplainRequest,
@@ -39,7 +39,7 @@ impl Gateway {
         let is_local = |to| datapath.is_some_and(|datapath| datapath.is_always_direct(to));
         let mut explanation = self.router.explain(&question, is_local);
 
-        let groups = self.outbounds.overview().groups;
+        let groups = self.exits.overview().groups;
         let member = |name: &str| groups.iter().find(|it| it.name == name)?.now.clone();
         while let Some(member) = member(&explanation.exit) {
             explanation.exit = member;

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use super::Gateway;
+use super::View;
 use crate::config::Network;
 use crate::flow::InboundKind;
 use crate::flows::Record;
@@ -28,7 +28,7 @@ pub struct FlowStatus {
     pub age_seconds: u64,
 }
 
-impl Gateway {
+impl View {
     pub(super) fn list_flows(&self) -> Vec<FlowStatus> {
         self.flows.all().iter().map(|it| (&**it).into()).collect()
     }

@@ -1,6 +1,5 @@
-//! Keeps the rates and the BPF maps in step with the daemon.
+//! Samples the rates, and shows the counters in the BPF maps.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,66 +8,49 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, MissedTickBehavior};
 use tracing::warn;
 
-use super::Gateway;
-use super::status::{NodeState, milliseconds};
-use crate::anytls::{NodeReport, SessionReport};
+use super::View;
+use super::status::milliseconds;
 use crate::datapath::Datapath;
-use crate::outbound::Outbounds;
+use crate::outbound::{Condition, Exits, NodeReport, SessionReport};
 use crate::text::c_field;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
-pub async fn publish(gateway: Arc<Gateway>) {
+pub async fn publish(view: Arc<View>) {
     let mut ticks = tokio::time::interval(INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut endpoints = Vec::new();
     loop {
         ticks.tick().await;
-        let stats = gateway.counters.snapshot();
-        gateway
-            .counters
+        let stats = view.counters.snapshot();
+        view.counters
             .rates
             .sample(Instant::now(), stats.bytes_up, stats.bytes_down);
-        if let Some(datapath) = gateway.datapath.clone() {
+        if let Some(datapath) = view.datapath.clone() {
             // Each session takes a system call, and a slow router may have thousands.
-            let outbounds = gateway.outbounds.clone();
-            let write = move || write_maps(&datapath, &outbounds, &stats, &endpoints);
-            endpoints = spawn_blocking(write).await.unwrap_or_default();
+            let exits = view.exits.clone();
+            let _ = spawn_blocking(move || write_maps(&datapath, &exits, &stats)).await;
         }
     }
 }
 
-/// Returns the nodes' addresses, which are written only if they differ from `exempted`.
-fn write_maps(
-    datapath: &Datapath,
-    outbounds: &Outbounds,
-    stats: &Stats,
-    exempted: &[SocketAddr],
-) -> Vec<SocketAddr> {
-    let endpoints = outbounds.endpoints();
-    if endpoints != exempted
-        && let Err(error) = datapath.set_node_endpoints(&endpoints)
-    {
-        warn!("cannot exempt the nodes' addresses from proxying: {error:#}");
-    }
-    let pools = outbounds.pools();
+fn write_maps(datapath: &Datapath, exits: &Exits, stats: &Stats) {
+    let pools = exits.pools();
     let sessions = pools.iter().flat_map(|pool| pool.sessions());
     let sessions: Vec<_> = sessions
         .map(|session| (session.id, session_entry(&session)))
         .collect();
-    let nodes: Vec<_> = pools.iter().map(|it| node_entry(&it.report())).collect();
+    let nodes: Vec<_> = exits.reports().into_iter().map(node_entry).collect();
     let published = datapath.publish(stats, &sessions);
     if let Err(error) = published.and(datapath.publish_nodes(&nodes)) {
         warn!("cannot update the counters' maps: {error:#}");
     }
-    endpoints
 }
 
-fn node_entry(node: &NodeReport) -> NodeEntry {
-    let error = node.last_failure.as_ref().map(|(_, it)| it.to_string());
+fn node_entry((node, condition): (NodeReport, Condition)) -> NodeEntry {
+    let error = condition.last_error.map(|(_, error)| error);
     NodeEntry {
         name: c_field(&node.name),
-        state: c_field(NodeState::of(node).name()),
+        state: c_field(condition.state.name()),
         sessions: node.sessions as u64,
         idle_sessions: node.idle_sessions as u64,
         active_streams: node.streams as u64,

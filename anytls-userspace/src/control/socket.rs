@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::debug;
 
-use super::{Gateway, Request};
+use super::{Request, View};
 
 const SYSTEM_SOCKET: &str = "/var/run/anytls-gateway/control.sock";
 const MAX_CLIENTS: usize = 16;
@@ -111,7 +111,7 @@ pub fn listen(path: &Path, _: &InstanceLock) -> Result<UnixListener> {
     bind().with_context(|| format!("cannot listen on {}", path.display()))
 }
 
-pub async fn serve(listener: UnixListener, gateway: Arc<Gateway>) {
+pub async fn serve(listener: UnixListener, view: Arc<View>) {
     let mut clients = JoinSet::new();
     loop {
         tokio::select! {
@@ -121,9 +121,9 @@ pub async fn serve(listener: UnixListener, gateway: Arc<Gateway>) {
                     tokio::time::sleep(Duration::from_millis(100)).await;
                     continue;
                 };
-                let gateway = gateway.clone();
+                let view = view.clone();
                 clients.spawn(async move {
-                    if let Err(error) = attend(stream, &gateway).await {
+                    if let Err(error) = attend(stream, &view).await {
                         debug!("control socket: {error}");
                     }
                 });
@@ -132,7 +132,7 @@ pub async fn serve(listener: UnixListener, gateway: Arc<Gateway>) {
     }
 }
 
-async fn attend(mut stream: UnixStream, gateway: &Arc<Gateway>) -> Result<()> {
+async fn attend(mut stream: UnixStream, view: &Arc<View>) -> Result<()> {
     // The file's mode says the same, but only from a moment after it was made.
     if ![0, nix::unistd::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
         bail!("refused another user");
@@ -144,7 +144,7 @@ async fn attend(mut stream: UnixStream, gateway: &Arc<Gateway>) -> Result<()> {
     )
     .await??;
     let answer = match serde_json::from_str(&line) {
-        Ok(request) => gateway.answer(request).await,
+        Ok(request) => Request::answer(request, view).await,
         Err(_) => Err("the daemon does not know this request; is it an older version?".into()),
     };
     let answer = answer.or_else(|error| serde_json::to_vec(&Err::<(), _>(error)))?;

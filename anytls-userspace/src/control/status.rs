@@ -6,13 +6,13 @@ use std::time::Duration;
 use anytls_common::stats::Stats;
 use serde::{Deserialize, Serialize};
 
-use super::Gateway;
+use super::View;
 use super::devices::{self, DeviceStatus};
 use super::process::Process;
-use crate::anytls::{NodeReport, SessionReport};
 use crate::config::Mode;
 use crate::datapath::{self, Datapath, Interface};
 use crate::dns;
+use crate::outbound::{Condition, NodeReport, NodeState, SessionReport};
 use crate::stats::Rate;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,44 +54,6 @@ pub struct NodeStatus {
     pub retired: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum NodeState {
-    Untried,
-    Up,
-    /// The last thing that happened to it was a failure.
-    Failing,
-    Down,
-    Retired,
-}
-
-impl NodeState {
-    pub(super) fn of(report: &NodeReport) -> Self {
-        let last_failure = report.last_failure.as_ref().map(|(at, _)| *at);
-        if report.retired {
-            Self::Retired
-        } else if report.down {
-            Self::Down
-        } else if last_failure > report.last_success {
-            Self::Failing
-        } else if report.last_success.is_some() {
-            Self::Up
-        } else {
-            Self::Untried
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Untried => "untried",
-            Self::Up => "up",
-            Self::Failing => "failing",
-            Self::Down => "down",
-            Self::Retired => "retired",
-        }
-    }
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SessionStatus {
     pub id: u64,
@@ -106,10 +68,10 @@ pub struct SessionStatus {
     pub remote: SocketAddr,
 }
 
-impl Gateway {
+impl View {
     /// It blocks.
     pub(super) fn status(&self) -> Status {
-        let pools = self.outbounds.pools();
+        let pools = self.exits.pools();
         let datapath = self.datapath.as_deref();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -120,7 +82,7 @@ impl Gateway {
             mode: self.router.rule_set().mode(),
             open_flows: self.flows.count(),
             interfaces: datapath.map(Datapath::interfaces).unwrap_or_default(),
-            nodes: pools.iter().map(|pool| pool.report().into()).collect(),
+            nodes: self.exits.reports().into_iter().map(Into::into).collect(),
             session_list: pools
                 .iter()
                 .flat_map(|pool| pool.sessions())
@@ -140,11 +102,11 @@ impl Gateway {
     }
 }
 
-impl From<NodeReport> for NodeStatus {
-    fn from(report: NodeReport) -> Self {
+impl From<(NodeReport, Condition)> for NodeStatus {
+    fn from((report, condition): (NodeReport, Condition)) -> Self {
         Self {
             name: report.name.to_string(),
-            state: NodeState::of(&report),
+            state: condition.state,
             sessions: report.sessions,
             idle_sessions: report.idle_sessions,
             active_streams: report.streams,
@@ -153,12 +115,12 @@ impl From<NodeReport> for NodeStatus {
             bytes_up: report.bytes_up,
             bytes_down: report.bytes_down,
             round_trip_ms: report.round_trip.map(milliseconds),
-            last_error_age_seconds: report
-                .last_failure
+            last_error_age_seconds: condition
+                .last_error
                 .as_ref()
                 .map(|(at, _)| at.elapsed().as_secs()),
-            last_error: report.last_failure.map(|(_, error)| error.to_string()),
-            down: report.down,
+            last_error: condition.last_error.map(|(_, error)| error),
+            down: condition.state == NodeState::Down,
             retired: report.retired,
         }
     }

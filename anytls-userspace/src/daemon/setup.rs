@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use crate::config::{self, Config};
-use crate::outbound::Lists;
+use crate::outbound::Providers;
 use crate::route::RuleSet;
 
 pub struct Setup {
     pub config: Config,
-    pub lists: Lists,
+    pub providers: Providers,
     pub rule_set: RuleSet,
     pub warnings: Vec<String>,
 }
@@ -20,12 +20,13 @@ impl Setup {
             config,
             mut warnings,
         } = config::load(path)?;
-        let lists = Lists::load(&config, &mut warnings).map_err(|error| error.in_file(path))?;
+        let providers =
+            Providers::load(&config, &mut warnings).map_err(|error| error.in_file(path))?;
         let rule_set = RuleSet::new(&config).map_err(|error| error.in_file(path))?;
         warnings.extend(rule_set.warnings());
         Ok(Self {
             config,
-            lists,
+            providers,
             rule_set,
             warnings,
         })

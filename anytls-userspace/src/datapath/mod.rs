@@ -75,18 +75,14 @@ pub struct Datapath {
 }
 
 impl Datapath {
-    /// Takes over from whatever an earlier run left. The LAN's programs are replaced last and
-    /// atomically, so a failure or a kill on the way changes nothing for its traffic.
-    pub fn start(
-        config: &Config,
-        load_rules: impl FnOnce(RuleMaps) -> Result<()>,
-    ) -> Result<(Self, Listeners)> {
+    /// Loads the programs. They serve no interface until the first [`Self::apply`].
+    pub fn load() -> Result<(Self, Listeners, RuleMaps)> {
         Problem::require_privileges()?;
         let namespace = Namespace::new()?;
         let mut object = Object::load()?;
         object.steer_sockets_of(&namespace)?;
         let sockets = Sockets::open(&namespace, &mut object)?;
-        load_rules(RuleMaps::new(&mut object)?)?;
+        let rule_maps = RuleMaps::new(&mut object)?;
         if let Err(error) = pins::pin(&object) {
             warn!("the maps are not pinned, but bpftool still finds them by name: {error:#}");
         }
@@ -99,12 +95,11 @@ impl Datapath {
         let node_endpoints = NodeEndpoints::new(&mut object)?;
         let published = Published::new(&mut object)?;
         let devices = Devices::new(&mut object)?;
-        let mut flows = Flows::new(&mut object)?;
+        let flows = Arc::new(Mutex::new(Flows::new(&mut object)?));
 
         // Subscribed first, so that no change falls between the first look and the next.
         let events = netlink::Events::subscribe()?;
-        let mut supervisor = Supervisor::new(object, namespace, sockets.alive)?;
-        supervisor.take_over(config, &mut flows)?;
+        let supervisor = Supervisor::new(object, namespace, sockets.alive, flows.clone())?;
         let (interfaces, network_changes) = supervisor.subscribe();
         let supervisor = Arc::new(Mutex::new(supervisor));
         tasks.spawn(tasks::follow_network(events, Arc::clone(&supervisor)));
@@ -119,12 +114,16 @@ impl Datapath {
             network_changes,
             _tasks: tasks,
         };
-        Ok((datapath, sockets.listeners))
+        Ok((datapath, sockets.listeners, rule_maps))
     }
 
-    /// Switches to a new config's `lan` and `on-failure`. Blocks while the kernel does so.
-    pub fn apply(&self, config: &Config) -> Result<()> {
-        self.supervisor.lock().configure(config)
+    /// Switches to a config's settings and, through `switch_rules`, to its rules: to both, or to
+    /// neither. It blocks.
+    ///
+    /// The first call takes over from whatever an earlier run left. The LAN's programs are replaced
+    /// last and atomically, so a failure or a kill on the way changes nothing for its traffic.
+    pub fn apply(&self, config: &Config, switch_rules: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.supervisor.lock().apply(config, switch_rules)
     }
 
     /// Replaces the set of servers that LAN devices reach directly.

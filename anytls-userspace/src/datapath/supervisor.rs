@@ -1,10 +1,12 @@
 //! Makes the kernel's state match the config and the host's network, as often as either changes.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use anytls_common::datapath::{LAYOUT_VERSION, Settings};
 use aya::maps::{Array, MapData};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tokio::sync::watch;
@@ -36,6 +38,33 @@ pub struct Interface {
     pub problem: Option<String>,
 }
 
+/// The part of a config that the kernel goes by, besides the rules.
+#[derive(Clone)]
+struct LanSettings {
+    interfaces: Vec<String>,
+    on_failure: OnFailure,
+    takes_own_dns: bool,
+}
+
+/// A program that an earlier run has left attached, with its id.
+type Leftover = (Link, Method, u32);
+
+impl LanSettings {
+    fn of(config: &Config) -> Self {
+        let interfaces = config.lan.iter().flat_map(|lan| lan.interfaces.clone());
+        Self {
+            interfaces: interfaces.collect(),
+            on_failure: config.on_failure,
+            takes_own_dns: (config.dns.service.as_ref()).is_some_and(|dns| dns.intercept_router),
+        }
+    }
+
+    fn links<'a>(&self, network: &'a Network) -> Vec<&'a Link> {
+        let names = self.interfaces.iter();
+        names.filter_map(|name| network.link(name)).collect()
+    }
+}
+
 pub struct Supervisor {
     object: Object,
     pub(super) namespace: Namespace,
@@ -47,9 +76,9 @@ pub struct Supervisor {
     settings: Array<MapData, Settings>,
     local: LocalPrefixes,
     tags: InterfaceTags,
-    lan: Vec<String>,
-    on_failure: OnFailure,
-    takes_own_dns: bool,
+    flows: Arc<Mutex<Flows>>,
+    /// `None` until the first config is applied.
+    applied: Option<LanSettings>,
     /// Stands for the host's addresses and routes as last seen.
     digest: u64,
     interfaces: watch::Sender<Vec<Interface>>,
@@ -57,7 +86,12 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(mut object: Object, namespace: Namespace, alive: Socket) -> Result<Self> {
+    pub fn new(
+        mut object: Object,
+        namespace: Namespace,
+        alive: Socket,
+        flows: Arc<Mutex<Flows>>,
+    ) -> Result<Self> {
         let mut host = Netlink::open()?;
         let method = Method::detect();
         Ok(Self {
@@ -70,9 +104,8 @@ impl Supervisor {
             alive: Some(alive),
             host,
             method,
-            lan: Vec::new(),
-            on_failure: OnFailure::default(),
-            takes_own_dns: false,
+            flows,
+            applied: None,
             digest: 0,
             interfaces: watch::Sender::default(),
             network_changes: watch::Sender::default(),
@@ -86,79 +119,105 @@ impl Supervisor {
         )
     }
 
-    /// Starts serving in place of an earlier run, whose flows keep their verdicts.
-    pub fn take_over(&mut self, config: &Config, flows: &mut Flows) -> Result<()> {
-        let mut earlier = Vec::new();
-        for link in network::links(&mut self.host)? {
-            if link.index == self.veth.host_end.index {
-                continue;
+    /// Writes the maps for `config`, calls `switch_rules`, and then serves the config's interfaces.
+    /// If either of the first two fails, the maps are put back.
+    pub fn apply(
+        &mut self,
+        config: &Config,
+        switch_rules: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        ensure!(self.alive.is_some(), "the daemon is stopping");
+        let (wanted, network) = (LanSettings::of(config), self.read_network()?);
+        let leftovers = self.applied.is_none().then(|| self.leftovers(&network));
+        if let Err(error) = self
+            .write_maps(&wanted, &network)
+            .and_then(|()| switch_rules())
+        {
+            if let Some(before) = self.applied.clone()
+                && let Err(error) = self.write_maps(&before, &network)
+            {
+                warn!("cannot put the kernel's settings back, and will try again: {error:#}");
             }
-            for method in Method::all() {
-                let program = method.attached(&mut self.host, &link);
-                earlier.extend(program.map(|id| (link.clone(), method, id)));
+            return Err(error);
+        }
+        // The flows of an earlier run keep their verdicts.
+        if let Some(leftovers) = &leftovers {
+            let ids = leftovers.iter().map(|(_, _, id)| *id);
+            self.flows.lock().inherit(&ids.collect());
+        }
+        self.serve_all(&wanted, &network);
+        for (link, method, _) in leftovers.unwrap_or_default() {
+            if method != self.method || !wanted.interfaces.contains(&link.name) {
+                self.detach(method, &link);
             }
         }
-        flows.inherit(&earlier.iter().map(|(_, _, id)| *id).collect());
-        self.configure(config)?;
-        for (link, method, _) in earlier {
-            if method != self.method || !self.lan.contains(&link.name) {
-                method.detach(&mut self.host, &link)?;
-            }
-        }
+        self.applied = Some(wanted);
         Ok(())
-    }
-
-    pub fn configure(&mut self, config: &Config) -> Result<()> {
-        self.lan = config
-            .lan
-            .iter()
-            .flat_map(|lan| lan.interfaces.clone())
-            .collect();
-        self.on_failure = config.on_failure;
-        self.takes_own_dns = (config.dns.service.as_ref()).is_some_and(|dns| dns.intercept_router);
-        self.reconcile().map(drop)
     }
 
     /// Changes only what differs. Returns false if an interface is worth another try.
     pub fn reconcile(&mut self) -> Result<bool> {
-        if self.alive.is_none() {
+        let Some(applied) = self.applied.clone().filter(|_| self.alive.is_some()) else {
             return Ok(true);
-        }
+        };
+        let network = self.read_network()?;
+        self.write_maps(&applied, &network)?;
+        Ok(self.serve_all(&applied, &network))
+    }
+
+    fn read_network(&mut self) -> Result<Network> {
         let network = Network::read(&mut self.host).context("cannot read the host's network")?;
         self.note_changes(&network);
-        let lan: Vec<&Link> = self
-            .lan
-            .iter()
-            .filter_map(|name| network.link(name))
-            .collect();
-        self.repair_veth(&network)?;
-        self.veth.set_reply_mtu(
-            lan.iter()
-                .map(|link| link.mtu)
-                .min()
-                .unwrap_or(ETHERNET_MTU),
-        )?;
-        self.local.update(&network, &lan, self.takes_own_dns)?;
-        self.tags.replace(&lan)?;
-        self.write_settings()?;
+        Ok(network)
+    }
 
-        let before = self.interfaces.borrow().clone();
+    fn leftovers(&mut self, network: &Network) -> Vec<Leftover> {
+        let mut leftovers = Vec::new();
+        let own = self.veth.host_end.index;
+        for link in network.links.iter().filter(|link| link.index != own) {
+            for method in Method::all() {
+                let program = method.attached(&mut self.host, link);
+                leftovers.extend(program.map(|id| (link.clone(), method, id)));
+            }
+        }
+        leftovers
+    }
+
+    fn write_maps(&mut self, settings: &LanSettings, network: &Network) -> Result<()> {
+        let lan = settings.links(network);
+        self.repair_veth(network)?;
+        let mtu = lan.iter().map(|link| link.mtu).min();
+        self.veth.set_reply_mtu(mtu.unwrap_or(ETHERNET_MTU))?;
+        self.local.update(network, &lan, settings.takes_own_dns)?;
+        self.tags.replace(&lan)?;
+        self.write_settings(settings)
+    }
+
+    /// Returns whether every interface that exists is served. `status` shows those that are not.
+    fn serve_all(&mut self, settings: &LanSettings, network: &Network) -> bool {
+        let (lan, before) = (settings.links(network), self.interfaces.borrow().clone());
         for index in before.iter().filter_map(|interface| interface.index) {
             let is_lan = lan.iter().any(|link| link.index == index);
             if let Some(link) = network.link_at(index).filter(|_| !is_lan) {
-                self.method.detach(&mut self.host, link)?;
-                info!("no longer serving {}", link.name);
+                self.detach(self.method, link);
             }
         }
-        let names = self.lan.clone().into_iter();
+        let names = settings.interfaces.iter().cloned();
         let now: Vec<_> = names
-            .map(|name| self.serve(name, &network, &before))
+            .map(|name| self.serve(name, network, &before))
             .collect();
         let failed = now
             .iter()
             .any(|lan| lan.index.is_some() && lan.attached.is_none());
         self.interfaces.send_replace(now);
-        Ok(!failed)
+        !failed
+    }
+
+    fn detach(&mut self, method: Method, link: &Link) {
+        match method.detach(&mut self.host, link) {
+            Ok(_) => info!("no longer serving {} through {}", link.name, method.name()),
+            Err(error) => warn!("cannot stop serving {}: {error:#}", link.name),
+        }
     }
 
     pub fn local(&self) -> &LocalPrefixes {
@@ -167,7 +226,12 @@ impl Supervisor {
 
     pub fn stop(&mut self) -> Result<()> {
         self.alive = None;
-        if self.on_failure == OnFailure::Direct {
+        let on_failure = self
+            .applied
+            .as_ref()
+            .map(|it| it.on_failure)
+            .unwrap_or_default();
+        if on_failure == OnFailure::Direct {
             return cleanup().map(drop);
         }
         info!("proxied traffic stays blocked until the next start or `anytls-gateway cleanup`");
@@ -199,12 +263,12 @@ impl Supervisor {
         Ok(())
     }
 
-    fn write_settings(&mut self) -> Result<()> {
+    fn write_settings(&mut self, lan: &LanSettings) -> Result<()> {
         let redirect = std::env::var_os("ANYTLS_GATEWAY_REDIRECT");
         let settings = Settings {
             version: LAYOUT_VERSION,
             veth: self.veth.host_end.index,
-            block: (self.on_failure == OnFailure::Block).into(),
+            block: (lan.on_failure == OnFailure::Block).into(),
             plain_redirect: redirect.is_some_and(|kind| kind == "plain").into(),
         };
         Ok(self.settings.set(0, settings, 0)?)

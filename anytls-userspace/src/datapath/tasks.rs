@@ -50,8 +50,7 @@ pub async fn follow_network(events: Events, supervisor: Arc<Mutex<Supervisor>>) 
     }
 }
 
-pub async fn expire_flows(flows: Flows) {
-    let flows = Arc::new(Mutex::new(flows));
+pub async fn expire_flows(flows: Arc<Mutex<Flows>>) {
     loop {
         sleep(EXPIRY_INTERVAL).await;
         let flows = Arc::clone(&flows);

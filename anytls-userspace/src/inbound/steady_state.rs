@@ -12,12 +12,12 @@ use tokio::time::Instant;
 use super::client::ClientSocket;
 use super::udp::Replies;
 use super::udp::association::{Association, Pushed};
-use crate::anytls::testing::{Mirror, node};
-use crate::anytls::{Patience, Pool};
 use crate::config::{Network, PoolOptions};
 use crate::flow::{Flow, InboundKind, Metadata, Sharing};
 use crate::flows::{Flows, Listed};
 use crate::net::Address;
+use crate::outbound::testing::{Mirror, node};
+use crate::outbound::{Patience, Pool};
 use crate::stats::Counters;
 
 const ROUNDS: u64 = 3000;

@@ -3,18 +3,33 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 use tokio_util::either::Either;
 
-use super::exit::{Exit, NodeExit};
-use super::relay::is_carrying;
-use super::stream::Tunnel;
-use super::{Check, Outbounds, Stream};
+use super::Check;
+use super::exits::Exits;
+use super::group::Exit;
+use super::node::NodeExit;
+use super::relay::{Outbounds, is_carrying};
+use super::stream::Stream;
+use super::tunnel::Tunnel;
 use crate::anytls::{Patience, Pool, TlsConnector, examine};
 use crate::config::{Node, Page, Target};
 use crate::flow::Flow;
 use crate::net::http::{self, Url};
-use crate::stats::Counters;
+use crate::stats::{Counters, Gauge};
+
+/// For all the checks that people have asked for.
+const TESTS_AT_ONCE: usize = 16;
+
+/// Finds out which nodes work, for groups to go by.
+pub struct Checks {
+    pub(super) exits: Arc<Exits>,
+    outbounds: Arc<Outbounds>,
+    pub(super) tests: Arc<Semaphore>,
+    in_flight: Gauge,
+}
 
 /// What a check asks for.
 #[derive(Clone)]
@@ -26,19 +41,34 @@ pub struct Trial {
     pub counts: bool,
 }
 
-impl Outbounds {
+impl Checks {
+    pub fn new(outbounds: Arc<Outbounds>) -> Self {
+        Self {
+            exits: outbounds.exits.clone(),
+            outbounds,
+            tests: Arc::new(Semaphore::new(TESTS_AT_ONCE)),
+            in_flight: Gauge::default(),
+        }
+    }
+
+    /// How many are under way. Each has a connection that is in no pool.
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.get()
+    }
+
     /// Checks a node or a built-in target, records what it finds, and returns the latency.
     pub(super) async fn check(
         self: &Arc<Self>,
         end: &Exit,
         trial: &Trial,
     ) -> Result<Duration, String> {
-        let _counted = self.checks.hold(1);
+        let _counted = self.in_flight.hold(1);
         let outcome = match (end, &trial.page) {
             (Exit::Node(node), _) => self.check_node(node, trial).await,
             (Exit::BuiltIn(Target::Direct), Some(page)) => {
                 let outcome = self.load_page(None, page, trial.limit).await;
-                self.context
+                self.exits
+                    .context
                     .direct
                     .lock()
                     .read_page(Instant::now(), page, outcome.clone());
@@ -46,14 +76,14 @@ impl Outbounds {
             }
             _ => return Err("there is nothing to test without a node or a URL".into()),
         };
-        if let Some(health) = end.health(&self.context) {
+        if let Some(health) = end.health(&self.exits.context) {
             let check = Check {
                 time: unix_time(SystemTime::now()),
                 latency_ms: outcome.as_ref().ok().copied().map(milliseconds),
             };
             health.lock().record(Instant::now(), check);
         }
-        self.context.changed();
+        self.exits.context.changed();
         outcome
     }
 
@@ -62,7 +92,7 @@ impl Outbounds {
         node: &NodeExit,
         trial: &Trial,
     ) -> Result<Duration, String> {
-        let heartbeat = examine(node.node.clone(), self.addresses.clone(), drop);
+        let heartbeat = examine(node.node.clone(), self.exits.addresses.clone(), drop);
         let error = match timeout(trial.limit, heartbeat).await {
             Ok(Ok(round_trip)) => {
                 node.health.lock().answer(Instant::now(), round_trip);
@@ -112,7 +142,11 @@ impl Outbounds {
             let began = Instant::now();
             let stream = match node {
                 Some(node) => self.lone_stream(node, &url),
-                None => self.connect(&Target::Direct, url.address.clone()).await?,
+                None => {
+                    self.outbounds
+                        .connect(&Target::Direct, url.address.clone())
+                        .await?
+                }
             };
             match http::head(&url, stream).await? {
                 status if page.accepts(status.as_u16()) => Ok(began.elapsed()),
@@ -139,7 +173,7 @@ impl Outbounds {
         let (node, counters) = (Arc::new(node), Arc::new(Counters::default()));
         let connector = TlsConnector::new(
             node.clone(),
-            self.addresses.clone(),
+            self.exits.addresses.clone(),
             counters.buffered_bytes.clone(),
         );
         let pool = Pool::new(node, Arc::new(connector), counters);

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use super::check::{milliseconds, unix_time};
-use super::exit::{Exit, NodeExit};
-use super::group::GroupExit;
+use super::exits::Exits;
+use super::group::{Exit, GroupExit};
+use super::node::{Condition, NodeExit};
 use super::provider::Provider;
-use super::{
-    GroupInfo, GroupKind, NodeInfo, Outbounds, Overview, ProviderInfo, ProviderKind, Skipped,
-};
+use super::{GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, Skipped};
 use crate::config::{NodeSource, Strategy};
 
-impl Outbounds {
+impl Exits {
     pub fn overview(&self) -> Overview {
         let table = self.table();
         let own = table.own_nodes.iter().map(|node| describe_node(node, None));
@@ -112,17 +111,8 @@ fn describe_node(node: &NodeExit, provider: Option<&Arc<Provider>>) -> NodeInfo 
     let report = node.pool().map(|pool| pool.report());
     let report = report.as_ref();
     let health = node.health.lock();
-    let pool_error = report.and_then(|report| report.last_failure.as_ref());
-    let error = pool_error
-        .map(|(at, error)| (*at, error.to_string()))
-        .max(health.last_error.clone());
-    // A node that no group checks is known only by its traffic.
-    let served_since =
-        report.and_then(|report| report.last_success) > error.as_ref().map(|(at, _)| *at);
-    let alive = served_since.then_some(true).or(health.is_alive());
-    let alive = alive.or(report
-        .filter(|_| error.is_some())
-        .map(|report| !report.down && report.last_success.is_some()));
+    let condition = Condition::new(&health, report);
+    let (alive, error) = (condition.is_alive(), condition.last_error);
     let checked = health.history.back().and_then(|check| check.latency_ms);
     let latency = checked.or(report
         .and_then(|report| report.round_trip)

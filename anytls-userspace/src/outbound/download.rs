@@ -10,7 +10,7 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Response, StatusCode};
 use tokio::time::timeout;
 
-use super::Outbounds;
+use super::relay::Outbounds;
 use crate::config::{Secret, Target};
 use crate::net::http::{Error, MAX_REDIRECTS, USER_AGENT, Url, open, read_body};
 

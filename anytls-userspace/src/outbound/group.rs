@@ -1,4 +1,4 @@
-//! Which member of a group takes a flow.
+//! Exits, and which member of a group takes a flow. Each is defined by the other.
 //!
 //! Members are ranked only when health or a selection has changed; a flow just reads the ranking.
 
@@ -12,11 +12,19 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tracing::info;
 
-use super::Affinity;
-use super::exit::{Context, Exit};
-use super::health::{Standing, Tier};
-use crate::config::{Balance, Group, Page, Strategy};
+use super::context::Context;
+use super::health::{Health, Standing, Tier};
+use super::node::NodeExit;
+use crate::config::{Balance, Group, Page, Strategy, Target};
 use crate::net::Address;
+
+/// What a rule can name: a node, a group or a built-in target.
+#[derive(Clone)]
+pub enum Exit {
+    Node(Arc<NodeExit>),
+    Group(Arc<GroupExit>),
+    BuiltIn(Target),
+}
 
 pub struct GroupExit {
     pub config: Arc<Group>,
@@ -58,6 +66,14 @@ pub struct Criteria<'a> {
     pub is_for_flow: bool,
 }
 
+/// What keeps related flows on one member of a `load-balance` group, besides their destination.
+#[derive(Clone, Copy, Default)]
+pub struct Affinity<'a> {
+    pub source: Option<IpAddr>,
+    /// The destination's name, where the flow itself has only an address.
+    pub name: Option<&'a str>,
+}
+
 impl Exit {
     /// The node or built-in target for a flow.
     pub fn pick(&self, context: &Context, criteria: &Criteria<'_>) -> Option<Self> {
@@ -67,6 +83,52 @@ impl Exit {
             Self::Group(group) => group.pick(context, criteria),
             Self::Node(node) if udp && !node.node.udp => None,
             end => (!(criteria.excluded)(end.name())).then(|| end.clone()),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Node(node) => &node.node.name,
+            Self::Group(group) => &group.config.name,
+            Self::BuiltIn(target) => target.name(),
+        }
+    }
+
+    /// The node or built-in target to which it leads right now.
+    pub fn end(&self, context: &Context) -> Option<Self> {
+        match self {
+            Self::Group(group) => group.plan(context).end.clone(),
+            end => Some(end.clone()),
+        }
+    }
+
+    pub fn health<'a>(&'a self, context: &'a Context) -> Option<&'a Mutex<Health>> {
+        match self {
+            Self::Node(node) => Some(&node.health),
+            Self::BuiltIn(Target::Direct) => Some(&context.direct),
+            _ => None,
+        }
+    }
+
+    /// For a node or a built-in target.
+    pub fn standing(&self, context: &Context, page: Option<&Page>) -> Standing {
+        match self.health(context) {
+            Some(health) => health.lock().standing(page),
+            None => Health::default().standing(None),
+        }
+    }
+
+    /// Whether it leads anywhere, as long as nothing is selected.
+    pub fn is_usable(&self) -> bool {
+        !matches!(self, Self::Group(group) if group.start().is_none())
+    }
+
+    /// Whether any node is among what it could lead to.
+    pub fn has_nodes(&self) -> bool {
+        match self {
+            Self::Node(_) => true,
+            Self::Group(group) => group.has_nodes,
+            Self::BuiltIn(_) => false,
         }
     }
 }
@@ -118,6 +180,14 @@ impl GroupExit {
 
     pub fn position(&self, member: &str) -> Option<usize> {
         self.members.iter().position(|it| it.name() == member)
+    }
+
+    /// The member of a `select` group that `selection` stands for.
+    pub fn selected_member(&self, selection: Option<&str>) -> Option<&Exit> {
+        let Strategy::Select { default } = &self.config.strategy else {
+            return None;
+        };
+        Some(&self.members[self.selected(selection, default.as_deref())?])
     }
 
     /// Keeps the checks of a lazy group going, and those of the group that it has selected.

@@ -1,10 +1,11 @@
-//! Makes the nodes' pools, and sees those of retired nodes out.
+//! Makes the nodes' pools, and closes those of retired nodes once their flows have ended.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
@@ -24,19 +25,23 @@ pub struct Pools {
     counters: Arc<Counters>,
     draining: Arc<Mutex<VecDeque<Arc<Pool>>>>,
     drains: TaskTracker,
+    /// Told when a pool is made, and when one has drained.
+    changed: Arc<Notify>,
 }
 
 impl Pools {
-    pub fn new(connect: Connect, counters: Arc<Counters>) -> Self {
+    pub fn new(connect: Connect, counters: Arc<Counters>, changed: Arc<Notify>) -> Self {
         Self {
             connect,
             counters,
             draining: Arc::default(),
             drains: TaskTracker::new(),
+            changed,
         }
     }
 
     pub fn open(&self, node: Arc<Node>) -> Arc<Pool> {
+        self.changed.notify_one();
         let connector = (self.connect)(node.clone());
         Arc::new(Pool::new(node, connector, self.counters.clone()))
     }
@@ -47,7 +52,7 @@ impl Pools {
         if report.sessions + report.dials_in_flight == 0 {
             return;
         }
-        let draining = self.draining.clone();
+        let (draining, changed) = (self.draining.clone(), self.changed.clone());
         let evicted = {
             let mut list = draining.lock();
             list.push_back(pool.clone());
@@ -70,6 +75,7 @@ impl Pools {
                 pool.close().await;
             }
             draining.lock().retain(|other| !Arc::ptr_eq(other, &pool));
+            changed.notify_one();
         });
     }
 
@@ -98,7 +104,11 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn retired_pools_are_bounded_in_number_and_in_time() {
         let counters = Arc::<Counters>::default();
-        let pools = Pools::new(Box::new(|_| Arc::<Server>::default()), counters.clone());
+        let pools = Pools::new(
+            Box::new(|_| Arc::<Server>::default()),
+            counters.clone(),
+            Arc::default(),
+        );
         let mut clients = Vec::new();
         for _ in 0..=MAX_DRAINING {
             let pool = pools.open(Arc::new(node("old", PoolOptions::default())));

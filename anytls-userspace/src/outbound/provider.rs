@@ -6,23 +6,13 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
-use tokio_util::sync::CancellationToken;
 
 use super::Quota;
-use super::table::{ExitTable, Sources};
-use crate::config::{
-    Config, Download, Error, Node, NodeList, NodeSource, ProxyProvider, quote, reader,
-};
+use crate::config::{Download, NodeList, NodeSource, ProxyProvider, reader};
 
 pub struct Provider {
     pub config: ProxyProvider,
     pub state: Mutex<State>,
-    /// Held during an update.
-    pub updating: tokio::sync::Mutex<()>,
-    /// Cuts short the wait after a failed download.
-    pub retry: Notify,
-    pub retired: CancellationToken,
 }
 
 #[derive(Clone, Default)]
@@ -40,57 +30,8 @@ pub struct State {
 /// Changes when a file is written or replaced.
 pub type Stamp = (u64, u64, Option<SystemTime>);
 
-/// The providers of a config, with the lists that their files hold.
-pub struct Lists(pub(super) Vec<Arc<Provider>>);
-
-impl Lists {
-    /// Reads files only. It fails if no node is there, and none could be downloaded.
-    pub fn load(config: &Config, warnings: &mut Vec<String>) -> Result<Self, Error> {
-        let providers: Vec<_> = config
-            .providers
-            .iter()
-            .cloned()
-            .map(Provider::load)
-            .map(Arc::new)
-            .collect();
-        let mut first_error = None;
-        for provider in &providers {
-            let state = provider.state.lock();
-            let notes = state
-                .error
-                .iter()
-                .cloned()
-                .chain(state.list.describe_skipped());
-            let notes = notes.chain(state.list.warnings.iter().cloned());
-            let notes =
-                notes.map(|note| format!("provider {}: {note}", quote(&provider.config.name)));
-            let notes: Vec<_> = notes.collect();
-            first_error = first_error.or(notes.first().cloned());
-            warnings.extend(notes);
-        }
-        let table = ExitTable::build(
-            &Sources::new(config, providers.clone()),
-            &ExitTable::default(),
-        );
-        if table.nodes().next().is_none() && !providers.iter().any(|it| it.is_awaited()) {
-            return Err(Error::new(
-                first_error.unwrap_or_else(|| "no provider has a node".into()),
-            ));
-        }
-        warnings.extend(table.warnings());
-        Ok(Self(providers))
-    }
-
-    /// Each provider's name and nodes. A subscription that has never been downloaded has none.
-    pub fn iter(&self) -> impl Iterator<Item = (&str, Vec<Arc<Node>>)> {
-        self.0
-            .iter()
-            .map(|provider| (&*provider.config.name, provider.list().nodes.clone()))
-    }
-}
-
 impl Provider {
-    fn load(config: ProxyProvider) -> Self {
+    pub(super) fn load(config: ProxyProvider) -> Self {
         let mut state = State::default();
         match &config.source {
             NodeSource::Inline(list) => state.list = Arc::new(list.clone()),
@@ -109,9 +50,6 @@ impl Provider {
         Self {
             config,
             state: Mutex::new(state),
-            updating: tokio::sync::Mutex::default(),
-            retry: Notify::new(),
-            retired: CancellationToken::new(),
         }
     }
 

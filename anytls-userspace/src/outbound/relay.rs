@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::exit::{Exit, NodeExit};
-use super::group::Criteria;
+use super::built_in::BuiltIn;
+use super::exits::Exits;
+use super::group::{Affinity, Criteria, Exit};
 use super::health::Tier;
-use super::{Affinity, Outbounds};
+use super::node::NodeExit;
 use crate::anytls::{Patience, Pool};
+use crate::config::{Config, Target};
 use crate::flow::{Error, Failure, Flow};
-use crate::net::DirectResolver;
+use crate::net::{DirectResolver, Resolver};
+use crate::stats::Counters;
 
 /// Nodes that get a brief try, before the best one gets the flow's full patience.
 const MAX_BRIEF_TRIES: usize = 4;
@@ -20,6 +23,14 @@ const MAX_EXTENSIONS: usize = 3;
 /// How long we listen for a sign of life from a node that has kept someone waiting.
 const LISTEN: Duration = Duration::from_millis(50);
 
+/// Takes flows to their exits.
+pub struct Outbounds {
+    pub(super) exits: Arc<Exits>,
+    pub(super) built_in: BuiltIn,
+    /// For the daemon's own direct flows.
+    pub(super) resolver: Arc<dyn Resolver>,
+}
+
 struct Attempt {
     /// A node or a built-in target.
     end: Exit,
@@ -27,6 +38,24 @@ struct Attempt {
 }
 
 impl Outbounds {
+    pub fn new(exits: Arc<Exits>, counters: Arc<Counters>, resolver: Arc<dyn Resolver>) -> Self {
+        Self {
+            exits,
+            built_in: BuiltIn::new(counters),
+            resolver,
+        }
+    }
+
+    /// Affects new flows only.
+    pub fn apply(&self, config: &Config) {
+        self.built_in.apply(&config.defaults.socket);
+    }
+
+    /// The built-in target that a group is set to; otherwise `target` itself.
+    pub fn resolve(&self, target: Target) -> Target {
+        self.exits.shortcut(target.name()).unwrap_or(target)
+    }
+
     /// Carries a flow through the exit called `name`, until it ends. `names` looks up its
     /// destination if it turns out to go direct.
     pub async fn relay(
@@ -111,7 +140,7 @@ impl Outbounds {
         affinity: Affinity<'_>,
         tried: &[Exit],
     ) -> Result<Attempt, Error> {
-        let exit = self.table.lock().get(name).ok_or(Error::NoExit)?;
+        let exit = self.exits.get(name).ok_or(Error::NoExit)?;
         let Exit::Group(group) = &exit else {
             return Ok(Attempt {
                 end: exit,
@@ -120,7 +149,7 @@ impl Outbounds {
         };
         let pick = |is_for_flow, excluded: &dyn Fn(&str) -> bool| {
             exit.pick(
-                &self.context,
+                &self.exits.context,
                 &Criteria {
                     destination: flow.destination(),
                     is_udp: flow.is_udp(),
@@ -137,7 +166,7 @@ impl Outbounds {
             let has_next = pick(false, &|name| name == end.name() || was_tried(name)).is_some();
             // One that has only just failed is a better last hope than one that was down before.
             let is_long_shot =
-                || !tried.is_empty() && end.standing(&self.context, None).tier == Tier::Down;
+                || !tried.is_empty() && end.standing(&self.exits.context, None).tier == Tier::Down;
             let patience = if has_next || is_long_shot() {
                 Patience::Brief
             } else {
@@ -169,7 +198,7 @@ impl Outbounds {
                     .relay(target, flow, affinity.source, names)
                     .await;
             }
-            Exit::Node(node) => node.open(&self.pools),
+            Exit::Node(node) => node.open(&self.exits.pools),
             Exit::Group(_) => None,
         };
         match pool {
@@ -186,7 +215,7 @@ impl Outbounds {
             node.health
                 .lock()
                 .fail(Instant::now(), error.to_string(), last_success);
-            self.context.changed();
+            self.exits.context.changed();
         }
     }
 }

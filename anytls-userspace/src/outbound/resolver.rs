@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use crate::config::Node;
@@ -22,6 +23,8 @@ const REFRESH_LIMIT: Duration = Duration::from_secs(1);
 pub struct NodeAddresses {
     resolver: Arc<dyn Resolver>,
     names: Mutex<HashMap<String, Arc<Name>>>,
+    /// Told when a name has new addresses.
+    changed: Arc<Notify>,
 }
 
 #[derive(Default)]
@@ -32,10 +35,11 @@ struct Name {
 }
 
 impl NodeAddresses {
-    pub fn new(resolver: Arc<dyn Resolver>) -> Self {
+    pub fn new(resolver: Arc<dyn Resolver>, changed: Arc<Notify>) -> Self {
         Self {
             resolver,
             names: Mutex::default(),
+            changed,
         }
     }
 
@@ -89,8 +93,11 @@ impl Resolver for NodeAddresses {
                 None => Some(self.resolver.resolve(host, socket).await?),
             };
             let mut addresses = name.addresses.lock();
-            if let Some(answer) = answer.filter(|answer| !answer.is_empty()) {
+            if let Some(answer) =
+                answer.filter(|answer| !answer.is_empty() && *answer != *addresses)
+            {
                 *addresses = answer;
+                self.changed.notify_one();
             }
             *last_lookup = (!addresses.is_empty()).then(Instant::now);
             Ok(addresses.clone())

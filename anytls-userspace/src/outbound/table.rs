@@ -3,10 +3,11 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::exit::{Context, Exit, NodeExit};
-use super::group::GroupExit;
+use super::group::{Exit, GroupExit};
+use super::node::NodeExit;
 use super::provider::Provider;
 use crate::config::{Config, Group, Node, Target, Warnings, quote};
+use crate::route::Shortcuts;
 
 /// What a table is built from.
 #[derive(Default)]
@@ -25,26 +26,26 @@ pub struct ExitTable {
     pub providers: Vec<(Arc<Provider>, Vec<Arc<NodeExit>>)>,
     /// In the file's order.
     pub groups: Vec<Arc<GroupExit>>,
-    pub detour: Option<Target>,
+    pub sources: Arc<Sources>,
     by_name: HashMap<Arc<str>, Exit>,
 }
 
 impl Sources {
-    pub fn new(config: &Config, providers: Vec<Arc<Provider>>) -> Self {
-        Self {
+    pub fn new(config: &Config, providers: Vec<Arc<Provider>>) -> Arc<Self> {
+        Arc::new(Self {
             nodes: config.nodes.iter().cloned().map(Arc::new).collect(),
             groups: config.groups.iter().cloned().map(Arc::new).collect(),
             providers,
             detour: Some(config.rules.global.clone()).filter(|it| matches!(it, Target::Proxy(_))),
-        }
+        })
     }
 }
 
 impl ExitTable {
     /// Nodes that `previous` has too are taken over from it. Filters make this slow.
-    pub fn build(sources: &Sources, previous: &Self) -> Self {
+    pub fn build(sources: &Arc<Sources>, previous: &Self) -> Self {
         let mut table = Self {
-            detour: sources.detour.clone(),
+            sources: sources.clone(),
             ..Self::default()
         };
         table.own_nodes = sources
@@ -176,18 +177,19 @@ impl ExitTable {
     }
 
     /// The groups whose selections alone lead to a built-in target.
-    pub fn shortcuts(&self, context: &Context) -> HashMap<Arc<str>, Target> {
-        fn follow(group: &GroupExit, context: &Context) -> Option<Target> {
+    pub fn shortcuts(&self, selection: impl Fn(&str) -> Option<String>) -> Shortcuts {
+        let shortcut = |outer: &Arc<GroupExit>| {
+            let mut group = outer;
             // With `disable-udp`, the group would treat TCP and UDP differently.
-            let plan = (group.is_select() && group.config.udp).then(|| group.plan(context))?;
-            match &group.members[*plan.order.first()?] {
-                Exit::BuiltIn(target) => Some(target.clone()),
-                Exit::Group(inner) => follow(inner, context),
-                Exit::Node(_) => None,
+            while group.config.udp {
+                match group.selected_member(selection(&group.config.name).as_deref())? {
+                    Exit::BuiltIn(end) => return Some((outer.config.name.clone(), end.clone())),
+                    Exit::Group(inner) => group = inner,
+                    Exit::Node(_) => break,
+                }
             }
-        }
-        let shortcut =
-            |group: &Arc<GroupExit>| Some((group.config.name.clone(), follow(group, context)?));
+            None
+        };
         self.groups.iter().filter_map(shortcut).collect()
     }
 

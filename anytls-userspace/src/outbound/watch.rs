@@ -7,10 +7,9 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use super::Outbounds;
-use super::check::Trial;
-use super::exit::{Context, Exit};
-use super::group::GroupExit;
+use super::check::{Checks, Trial};
+use super::context::Context;
+use super::group::{Exit, GroupExit};
 use super::health::Due;
 use crate::config::Group;
 
@@ -33,7 +32,7 @@ struct Job {
     failing: u32,
 }
 
-impl Outbounds {
+impl Checks {
     /// Runs for as long as the daemon does.
     pub async fn watch(self: Arc<Self>) {
         let (mut rechecks, mut routine) = (Lane::default(), Lane::default());
@@ -59,7 +58,7 @@ impl Outbounds {
     }
 
     fn due_jobs(&self, last_used: &mut HashMap<Arc<str>, Instant>) -> Vec<(usize, Due, Job)> {
-        let (table, context, now) = (self.table(), &self.context, Instant::now());
+        let (table, context, now) = (self.exits.table(), &self.exits.context, Instant::now());
         last_used.retain(|name, _| table.group(name).is_some());
         let mut jobs = Vec::new();
         for group in &table.groups {
@@ -123,8 +122,8 @@ impl Lane {
         }
     }
 
-    fn start(&mut self, outbounds: &Arc<Outbounds>) {
-        let context = &outbounds.context;
+    fn start(&mut self, checks: &Arc<Checks>) {
+        let context = &checks.exits.context;
         while self.running.len() < AT_ONCE
             && let Some(job) = self.waiting.pop_front()
         {
@@ -140,11 +139,11 @@ impl Lane {
                 limit: check.timeout,
                 counts: true,
             };
-            let outbounds = outbounds.clone();
+            let checks = checks.clone();
             set_checking(&job.end, context, true);
             self.running.spawn(async move {
-                let _ = outbounds.check(&job.end, &trial).await;
-                set_checking(&job.end, &outbounds.context, false);
+                let _ = checks.check(&job.end, &trial).await;
+                set_checking(&job.end, &checks.exits.context, false);
             });
         }
     }

@@ -20,6 +20,5 @@ mod tests;
 
 pub use explain::{Decider, ExplainRequest, Explanation};
 pub use facts::Asker;
-pub use lists::List;
 pub use router::Router;
-pub use rule_set::RuleSet;
+pub use rule_set::{RuleSet, Shortcuts};

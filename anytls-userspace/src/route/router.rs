@@ -6,23 +6,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::facts::normal_name;
 use super::kernel::{Generation, Named};
 use super::learned::Learned;
-use super::rule_set::{RuleSet, Shortcuts};
-use crate::config::{Mode, Target};
-use crate::datapath::{RuleMaps, RuleSwitch};
+use super::rule_set::RuleSet;
+use crate::datapath::{NodeArray, RuleMaps, RuleSwitch};
 
 /// Lasts as long as the daemon, so names outlive reloads.
-///
-/// The methods that change the rules block for tens of milliseconds, and do all or nothing.
 pub struct Router {
-    rule_set: watch::Sender<Arc<RuleSet>>,
-    /// The one that the kernel has, which is the same except in the middle of a reload.
-    staged: Mutex<Arc<RuleSet>>,
+    rule_set: Mutex<Arc<RuleSet>>,
     /// Held throughout a change of rules. `None` while there is no kernel side.
     switch: Mutex<Option<RuleSwitch>>,
     /// Held only briefly, since DNS answers wait for it.
@@ -35,66 +29,80 @@ pub(super) struct Names {
     kernel: Option<Named>,
 }
 
+/// A rule set that the kernel holds, and does not go by yet. Dropping it takes it out again.
+pub struct PreparedRules<'a> {
+    router: &'a Router,
+    switch: MutexGuard<'a, Option<RuleSwitch>>,
+    array: Option<Arc<Mutex<NodeArray>>>,
+    unused_slot: usize,
+}
+
+impl PreparedRules<'_> {
+    /// Has the kernel go by it, in one step. It blocks.
+    pub fn switch(mut self) -> Result<()> {
+        if let (Some(switch), Some(array)) = (&mut *self.switch, &self.array) {
+            switch.set(&array.lock())?;
+            self.unused_slot = 1 - self.unused_slot;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for PreparedRules<'_> {
+    fn drop(&mut self) {
+        self.router.fill(self.unused_slot, None);
+    }
+}
+
 impl Router {
     pub fn new(rule_set: RuleSet) -> Self {
-        let rule_set = Arc::new(rule_set);
         Self {
-            rule_set: watch::Sender::new(rule_set.clone()),
-            staged: rule_set.into(),
+            rule_set: Arc::new(rule_set).into(),
             switch: None.into(),
             names: Mutex::default(),
         }
     }
 
-    /// Fills the kernel's maps, and keeps them in step from now on.
-    pub fn attach(&self, maps: RuleMaps) -> Result<()> {
-        let mut switch = self.switch.lock();
-        *switch = Some(maps.switch);
+    /// Takes the kernel's maps, which the next [`Self::prepare`] fills.
+    pub fn attach(&self, maps: RuleMaps) {
+        *self.switch.lock() = Some(maps.switch);
         self.names.lock().kernel = Some(Named::new(maps.named));
-        self.switch_to(self.staged(), &mut switch)
     }
 
     pub fn rule_set(&self) -> Arc<RuleSet> {
-        self.rule_set.borrow().clone()
+        self.rule_set.lock().clone()
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Arc<RuleSet>> {
-        self.rule_set.subscribe()
+    /// Writes a rule set into the kernel beside the one in force. It blocks for tens of milliseconds.
+    pub fn prepare(&self, rule_set: &Arc<RuleSet>) -> Result<PreparedRules<'_>> {
+        let is_free = |named: &Named| named.slots[0].is_none();
+        let mut prepared = PreparedRules {
+            router: self,
+            switch: self.switch.lock(),
+            array: None,
+            unused_slot: usize::from(!self.names.lock().kernel.as_ref().is_some_and(is_free)),
+        };
+        if prepared.switch.is_some() {
+            let generation = Generation::new(rule_set.clone(), prepared.unused_slot)?;
+            prepared.array = Some(generation.array());
+            self.fill(prepared.unused_slot, Some(generation));
+            self.write_all_names();
+        }
+        Ok(prepared)
     }
 
-    /// Switches the kernel. The daemon follows at [`Self::publish`], once it has the new exits.
-    pub fn stage(&self, rule_set: &RuleSet) -> Result<()> {
-        let mut switch = self.switch.lock();
-        let rule_set = rule_set.with_shortcuts(self.staged().shortcuts.clone());
-        self.switch_to(rule_set.into(), &mut switch)
+    /// Has the daemon go by the rule set that the kernel has been switched to.
+    pub fn commit(&self, rule_set: Arc<RuleSet>) {
+        *self.rule_set.lock() = rule_set;
     }
 
-    pub fn publish(&self) {
-        self.rule_set
-            .send_modify(|rule_set| *rule_set = self.staged());
-    }
-
-    /// Lasts until the config is reloaded.
-    pub fn set_mode(&self, mode: Mode) -> Result<()> {
-        self.change(|rule_set| Ok(Some(rule_set.with_mode(mode))))
-    }
-
-    /// `current` is asked in turn with other changes, so that the last to be made is the newest.
-    pub fn set_shortcuts(&self, current: impl FnOnce() -> Shortcuts) -> Result<()> {
-        self.change(|rule_set| {
-            let shortcuts = Arc::new(current());
-            Ok((shortcuts != rule_set.shortcuts).then(|| rule_set.with_shortcuts(shortcuts)))
-        })
-    }
-
-    /// Chooses where global mode sends everything, until the config is reloaded.
-    pub fn set_global(&self, target: Target) -> Result<()> {
-        self.change(|rule_set| Ok(Some(rule_set.with_global(target))))
-    }
-
-    /// Reads the lists and categories again, for the same rules and mode.
-    pub fn reread(&self) -> Result<()> {
-        self.change(|rule_set| Ok(Some(rule_set.reread()?)))
+    /// Prepares, switches and commits.
+    #[cfg(test)]
+    pub fn install(&self, rule_set: &RuleSet) -> Result<()> {
+        let rule_set = Arc::new(rule_set.clone());
+        self.prepare(&rule_set)?.switch()?;
+        self.commit(rule_set);
+        Ok(())
     }
 
     /// Notes a DNS answer to a question about `name`. On return, the kernel goes by it.
@@ -118,35 +126,6 @@ impl Router {
         let mut names = self.names.lock();
         let changed = names.learned.expire();
         names.rewrite(&changed);
-    }
-
-    fn staged(&self) -> Arc<RuleSet> {
-        self.staged.lock().clone()
-    }
-
-    fn change(&self, make: impl FnOnce(&RuleSet) -> Result<Option<RuleSet>>) -> Result<()> {
-        let mut switch = self.switch.lock();
-        if let Some(rule_set) = make(&self.staged())? {
-            self.switch_to(rule_set.into(), &mut switch)?;
-            self.publish();
-        }
-        Ok(())
-    }
-
-    fn switch_to(&self, rule_set: Arc<RuleSet>, switch: &mut Option<RuleSwitch>) -> Result<()> {
-        if let Some(switch) = switch {
-            let is_free = |named: &Named| named.slots[0].is_none();
-            let slot = usize::from(!self.names.lock().kernel.as_ref().is_some_and(is_free));
-            let generation = Generation::new(rule_set.clone(), slot)?;
-            let array = generation.array();
-            self.fill(slot, Some(generation));
-            self.write_all_names();
-            let switched = switch.set(&array.lock());
-            self.fill(if switched.is_ok() { 1 - slot } else { slot }, None);
-            switched?;
-        }
-        *self.staged.lock() = rule_set;
-        Ok(())
     }
 
     /// Returns what the slot held, so that it is freed outside the lock.

@@ -27,7 +27,7 @@ pub struct RuleSet {
     steps: Arc<[Step]>,
     lists: Arc<Lists>,
     mode: Mode,
-    pub(super) shortcuts: Arc<Shortcuts>,
+    pub shortcuts: Arc<Shortcuts>,
     has_name_rules: bool,
     has_device_rules: bool,
     /// `None` unless the daemon answers DNS queries.
@@ -187,7 +187,7 @@ impl RuleSet {
         compile::unnamed(&rule_set, &Facts::default()).map(drop)
     }
 
-    pub(super) fn reread(&self) -> Result<Self, Error> {
+    pub fn reread(&self) -> Result<Self, Error> {
         Ok(Self {
             mode: self.mode,
             shortcuts: self.shortcuts.clone(),
@@ -216,7 +216,7 @@ impl RuleSet {
         self.config.sniff_unknown.unwrap_or(!self.answers_dns())
     }
 
-    pub(super) fn with_global(&self, global: Target) -> Self {
+    pub fn with_global(&self, global: Target) -> Self {
         let config = Rules {
             global,
             ..Rules::clone(&self.config)
@@ -227,14 +227,14 @@ impl RuleSet {
         }
     }
 
-    pub(super) fn with_mode(&self, mode: Mode) -> Self {
+    pub fn with_mode(&self, mode: Mode) -> Self {
         Self {
             mode,
             ..self.clone()
         }
     }
 
-    pub(super) fn with_shortcuts(&self, shortcuts: Arc<Shortcuts>) -> Self {
+    pub fn with_shortcuts(&self, shortcuts: Arc<Shortcuts>) -> Self {
         Self {
             shortcuts,
             ..self.clone()

@@ -6,8 +6,9 @@ use console::{Style, style};
 
 use crate::cli::devices;
 use crate::cli::layout::{self, Cell, Column, age, bytes, count};
-use crate::control::{Audit, NodeState, NodeStatus, Status};
+use crate::control::{Audit, NodeStatus, Status};
 use crate::datapath::Interface;
+use crate::outbound::NodeState;
 use crate::stats::Rate;
 use crate::text::Printable;
 

@@ -8,24 +8,24 @@ use anytls_common::stats::Stats;
 
 use super::reply::{self, Reply};
 use crate::control::process::Process;
-use crate::control::{Gateway, NodeStatus};
+use crate::control::{NodeStatus, View};
 use crate::datapath::{self, Interface};
 use crate::dns;
 use crate::stats::{Counters, Failures, Histogram};
 use crate::text::Printable;
 
-pub fn report(gateway: &Gateway) -> Reply {
+pub fn report(view: &View) -> Reply {
     let mut page = Page::default();
-    page.daemon(&gateway.counters.snapshot(), &gateway.counters);
+    page.daemon(&view.counters.snapshot(), &view.counters);
     page.single(
         "open_flows",
         "Flows that the daemon carries.",
-        gateway.flows.count(),
+        view.flows.count(),
     );
     page.single(
         "uptime_seconds",
         "Time since the start.",
-        gateway.started.elapsed().as_secs(),
+        view.started.elapsed().as_secs(),
     );
     page.family(
         "build_info",
@@ -33,20 +33,20 @@ pub fn report(gateway: &Gateway) -> Reply {
         "version",
         [(env!("CARGO_PKG_VERSION"), 1)],
     );
-    let nodes = gateway.outbounds.pools().into_iter().map(|it| it.report());
+    let nodes = view.exits.reports().into_iter();
     page.nodes(
         &nodes
-            .filter(|it| !it.retired)
+            .filter(|(report, _)| !report.retired)
             .map(Into::into)
             .collect::<Vec<_>>(),
     );
-    if let Some(datapath) = &gateway.datapath {
+    if let Some(datapath) = &view.datapath {
         page.interfaces(&datapath.interfaces());
         if let Ok(counters) = datapath.counters() {
             page.kernel(&counters);
         }
     }
-    if let Some(report) = gateway.dns.report() {
+    if let Some(report) = view.dns.report() {
         page.dns(&report);
     }
     page.process(Process::measure());

@@ -26,7 +26,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::Gateway;
+use super::View;
 use crate::config::{self, Config};
 use crate::inbound::{Admission, Permit};
 use crate::net::listen::{Absent, bind, until_open};
@@ -42,13 +42,13 @@ const GRACE: Duration = Duration::from_secs(1);
 
 /// Follows the config: starts, changes and stops the server.
 pub struct Controller {
-    gateway: Arc<Gateway>,
+    view: Arc<View>,
     running: tokio::sync::Mutex<Option<(Arc<Api>, JoinHandle<()>)>>,
 }
 
 /// The server under one set of settings.
 struct Api {
-    gateway: Arc<Gateway>,
+    view: Arc<View>,
     settings: config::Controller,
     guard: Guard,
     /// Where `mixed-port` listens, which dashboards show.
@@ -58,9 +58,9 @@ struct Api {
 }
 
 impl Controller {
-    pub fn new(gateway: Arc<Gateway>) -> Self {
+    pub fn new(view: Arc<View>) -> Self {
         let running = tokio::sync::Mutex::default();
-        Self { gateway, running }
+        Self { view, running }
     }
 
     /// Returns a warning if the address is not free. The LAN must not wait for that, so it is
@@ -80,7 +80,7 @@ impl Controller {
             format!("external-controller cannot listen on {address} yet, and keeps trying: {error}")
         });
         let api = Arc::new(Api {
-            gateway: self.gateway.clone(),
+            view: self.view.clone(),
             guard: Guard::new(&settings),
             settings,
             mixed: Mutex::new(mixed),

@@ -10,7 +10,8 @@ use serde_json::json;
 use super::call::{self, Call};
 use super::clash::{configs, connections, live, proxies, rules};
 use super::reply::{self, Problem, Reply, Response};
-use super::{Api, Gateway, metrics, ui};
+use super::{Api, metrics, ui};
+use crate::control::{Command, View};
 use crate::inbound::Permit;
 
 impl Api {
@@ -61,16 +62,16 @@ impl Api {
     }
 
     async fn route(&self, method: &str, path: &[&str], call: Call) -> Reply {
-        let gateway = &self.gateway;
+        let view = &self.view;
         let version = concat!("anytls-gateway ", env!("CARGO_PKG_VERSION"));
         match (method, path) {
             ("GET", []) => reply::json(&json!({"hello": "anytls-gateway"})),
             ("GET", ["version"]) => reply::json(&json!({"meta": true, "version": version})),
             ("GET", ["metrics"]) => self.aside(metrics::report).await,
 
-            ("GET", ["configs"]) => configs::show(gateway, *self.mixed.lock()),
-            ("PATCH", ["configs"]) => configs::change(gateway, call).await,
-            ("PUT", ["configs"]) => configs::reload(gateway, call).await,
+            ("GET", ["configs"]) => configs::show(view, *self.mixed.lock()),
+            ("PATCH", ["configs"]) => configs::change(view, call).await,
+            ("PUT", ["configs"]) => configs::reload(view, call).await,
 
             ("GET", ["proxies"]) => self.aside(proxies::all).await,
             ("GET", ["group"]) => self.aside(proxies::groups).await,
@@ -78,42 +79,42 @@ impl Api {
                 if path.len() == 2 || *name != "healthcheck" =>
             {
                 let name = (*name).to_owned();
-                self.aside(move |gateway| proxies::one(gateway, &name))
-                    .await
+                self.aside(move |view| proxies::one(view, &name)).await
             }
-            ("PUT", ["proxies", group]) => proxies::select(gateway, group, call).await,
-            ("DELETE", ["proxies", group]) => proxies::unselect(gateway, group).await,
+            ("PUT", ["proxies", group]) => proxies::select(view, group, call).await,
+            ("DELETE", ["proxies", group]) => proxies::unselect(view, group).await,
             (
                 "GET",
                 ["proxies", name, "delay"] | ["providers", "proxies", _, name, "healthcheck"],
-            ) => proxies::delay(gateway, name, call).await,
-            ("GET", ["group", name, "delay"]) => proxies::group_delay(gateway, name, call).await,
+            ) => proxies::delay(view, name, call).await,
+            ("GET", ["group", name, "delay"]) => proxies::group_delay(view, name, call).await,
 
             ("GET", ["providers", "proxies"]) => self.aside(proxies::providers).await,
             ("GET", ["providers", "proxies", name]) => {
                 let name = (*name).to_owned();
-                self.aside(move |gateway| proxies::provider(gateway, &name))
-                    .await
+                self.aside(move |view| proxies::provider(view, &name)).await
             }
             ("PUT", ["providers", "proxies", name]) => {
-                gateway.outbounds.update_provider(name).await?;
+                view.commands
+                    .run(Command::UpdateProvider((*name).into()))
+                    .await?;
                 Ok(reply::done())
             }
             ("GET", ["providers", "proxies", name, "healthcheck"]) => {
-                gateway.outbounds.test_provider(name).await?;
+                view.checks.test_provider(name).await?;
                 Ok(reply::done())
             }
 
             ("GET", ["rules"]) => self.aside(rules::all).await,
             ("GET", ["providers", "rules"]) => self.aside(rules::providers).await,
-            ("PUT", ["providers", "rules", name]) => rules::update(gateway, name).await,
+            ("PUT", ["providers", "rules", name]) => rules::update(view, name).await,
 
             ("GET", ["connections"]) => connections::list(self, call).await,
-            ("DELETE", ["connections"]) => Ok(connections::close_all(gateway)),
-            ("DELETE", ["connections", id]) => Ok(connections::close(gateway, id)),
+            ("DELETE", ["connections"]) => Ok(connections::close_all(view)),
+            ("DELETE", ["connections", id]) => Ok(connections::close(view, id)),
 
             ("POST", ["cache", "dns", "flush"]) => {
-                gateway.dns.flush_cache();
+                view.dns.flush_cache();
                 Ok(reply::done())
             }
 
@@ -124,11 +125,8 @@ impl Api {
         }
     }
 
-    async fn aside(&self, work: impl FnOnce(&Gateway) -> Reply + Send + 'static) -> Reply {
-        self.gateway
-            .aside(work)
-            .await
-            .map_err(Problem::unavailable)?
+    async fn aside(&self, work: impl FnOnce(&View) -> Reply + Send + 'static) -> Reply {
+        self.view.aside(work).await.map_err(Problem::unavailable)?
     }
 }
 

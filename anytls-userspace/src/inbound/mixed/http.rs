@@ -16,8 +16,7 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
 use super::{Connection, HANDSHAKE_LIMIT, destination};
-use crate::flow::Error;
-use crate::flow::InboundKind;
+use crate::flow::{Error, InboundKind};
 use crate::inbound::client::ClientSocket;
 use crate::net::Address;
 use crate::outbound::Tunnel;

@@ -182,11 +182,21 @@ fn nested_groups_pass_on_their_health_and_udp_skips_what_lacks_it() {
 #[test]
 fn a_selection_holds_though_it_is_down_and_never_decays_to_direct() {
     let mut bench = Bench::new("{name: g, type: select, proxies: [DIRECT, a, b]}");
-    assert_eq!(bench.table.shortcuts(&bench.context)["g"], Target::Direct);
+    assert_eq!(
+        bench
+            .table
+            .shortcuts(|group| bench.context.selections.get(group))["g"],
+        Target::Direct
+    );
     bench.select("g", "b");
     bench.fail("b");
     assert_eq!(bench.pick(), "b");
     bench.select("g", "a node that has left the list");
     assert_eq!(bench.pick(), "a");
-    assert!(bench.table.shortcuts(&bench.context).is_empty());
+    assert!(
+        bench
+            .table
+            .shortcuts(|group| bench.context.selections.get(group))
+            .is_empty()
+    );
 }

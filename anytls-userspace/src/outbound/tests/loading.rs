@@ -1,8 +1,8 @@
 use std::fs;
 
 use super::*;
-use crate::outbound::refresh::parse_quota;
 use crate::outbound::saved::Selections;
+use crate::outbound::subscription::parse_quota;
 
 #[test]
 fn a_mihomo_file_loads_and_whatever_moves_traffic_is_named() {
@@ -13,7 +13,7 @@ fn a_mihomo_file_loads_and_whatever_moves_traffic_is_named() {
     assert_eq!(members(&table, "节点选择"), "自动,香港,美国,直连,[home] JP");
     assert_eq!(members(&table, "自动"), "🇭🇰 香港 1,[home] JP");
     assert_eq!(members(&table, "香港"), "🇭🇰 香港 1");
-    let mut shortcuts: Vec<_> = table.shortcuts(&Context::default()).into_iter().collect();
+    let mut shortcuts: Vec<_> = table.shortcuts(|_| None).into_iter().collect();
     shortcuts.sort_by(|one, other| one.0.cmp(&other.0));
     let expected = [
         ("Ads", Target::Reject),
@@ -90,7 +90,7 @@ fn names_are_made_unique_and_unchanged_nodes_are_taken_over() {
     );
 
     let config = config::parse(&text("new"), Path::new("")).unwrap().config;
-    let lists = Lists::load(&config, &mut Vec::new()).unwrap();
+    let lists = Providers::load(&config, &mut Vec::new()).unwrap();
     let new = ExitTable::build(&Sources::new(&config, lists.0), &old);
     let replaced: Vec<_> = old
         .nodes()

@@ -4,10 +4,11 @@ mod loading;
 
 use std::path::Path;
 
-use super::exit::{Context, Exit};
+use super::context::Context;
+use super::group::Exit;
 use super::table::{ExitTable, Sources};
 use super::*;
-use crate::config;
+use crate::config::{self, Target};
 
 /// The exits of a file, and its warnings.
 fn load(text: &str) -> Result<(ExitTable, Vec<String>), config::Error> {
@@ -15,7 +16,7 @@ fn load(text: &str) -> Result<(ExitTable, Vec<String>), config::Error> {
         config,
         mut warnings,
     } = config::parse(text, Path::new(""))?;
-    let lists = Lists::load(&config, &mut warnings)?;
+    let lists = Providers::load(&config, &mut warnings)?;
     Ok((
         ExitTable::build(&Sources::new(&config, lists.0), &ExitTable::default()),
         warnings,

@@ -64,7 +64,15 @@ fn a_group_that_is_set_to_a_built_in_target_stays_in_the_kernel() {
     let router = router(true);
     assert_eq!(explain(&router, "ads.example", "", 443), "2 b Daemon");
     let shortcuts = [("b".into(), config::Target::Reject)].into();
-    router.set_shortcuts(|| shortcuts).unwrap();
-    router.reread().unwrap();
+    router
+        .install(
+            &router
+                .rule_set()
+                .with_shortcuts(std::sync::Arc::new(shortcuts)),
+        )
+        .unwrap();
+    router
+        .install(&router.rule_set().reread().unwrap())
+        .unwrap();
     assert_eq!(explain(&router, "ads.example", "", 443), "2 REJECT Kernel");
 }

@@ -18,7 +18,8 @@ const TTL: Duration = Duration::from_mins(1);
 fn attached(rule_set: RuleSet) -> (Rig, Router) {
     let (rig, maps) = Rig::new();
     let router = Router::new(rule_set);
-    router.attach(maps).unwrap();
+    router.attach(maps);
+    router.install(&router.rule_set()).unwrap();
     (rig, router)
 }
 
@@ -60,7 +61,7 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
         let sniffs = random.u8(..4) == 0;
         let more = format!("{}sniff-unknown: {sniffs}", model.providers);
         let rule_set = router_in(dir.path(), &rules, &more).unwrap();
-        router.stage(&rule_set).unwrap();
+        router.install(&rule_set).unwrap();
 
         for round in 0..200 {
             let is_v4 = random.bool();
@@ -155,7 +156,7 @@ fn no_flow_ever_sees_half_a_switch() {
     let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let installed = (1..=20).try_for_each(|n| router.stage(&sets[n % 2]));
+            let installed = (1..=20).try_for_each(|n| router.install(&sets[n % 2]));
             is_done.store(true, Ordering::Relaxed);
             installed.unwrap();
         });
@@ -222,8 +223,10 @@ fn a_mode_reaches_the_kernel_and_leaves_again() {
         (Mode::Global, Verdict::Proxy),
         (Mode::Rule, Verdict::Reject),
     ] {
-        router.set_mode(mode).unwrap();
-        router.reread().unwrap();
+        router.install(&router.rule_set().with_mode(mode)).unwrap();
+        router
+            .install(&router.rule_set().reread().unwrap())
+            .unwrap();
         assert_eq!(rig.verdict(&ssh_to(address)), expected);
     }
 }

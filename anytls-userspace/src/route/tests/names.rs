@@ -15,7 +15,7 @@ async fn the_latest_name_stands_for_an_address_until_well_past_its_ttl() {
     router.learn("A.example.", &[address], 2 * TTL);
     router.learn("b.example", &[address], TTL);
     router.learn("a.example", &[address], Duration::ZERO);
-    router.stage(&rule_set(&["MATCH,b"])).unwrap();
+    router.install(&rule_set(&["MATCH,b"])).unwrap();
 
     tokio::time::advance(MARGIN + TTL).await;
     router.expire();

@@ -8,15 +8,15 @@ use tracing::info;
 use tracing::level_filters::LevelFilter;
 
 use crate::config::{LOG_LEVELS, Mode};
-use crate::control::Gateway;
 use crate::control::http::call::Call;
 use crate::control::http::reply::{self, Problem, Reply};
+use crate::control::{Command, View};
 use crate::logging;
 
-pub fn show(gateway: &Gateway, mixed: Option<SocketAddr>) -> Reply {
+pub fn show(view: &View, mixed: Option<SocketAddr>) -> Reply {
     let bound = mixed.map(|it| it.ip()).filter(|it| !it.is_unspecified());
     reply::json(&json!({
-        "mode": gateway.router.rule_set().mode(),
+        "mode": view.router.rule_set().mode(),
         "log-level": level_name(logging::level()),
         "mixed-port": mixed.map_or(0, |it| it.port()),
         "allow-lan": mixed.is_some_and(|it| !it.ip().is_loopback()),
@@ -31,7 +31,7 @@ pub fn show(gateway: &Gateway, mixed: Option<SocketAddr>) -> Reply {
 }
 
 /// Both last until the config is reloaded.
-pub async fn change(gateway: &Gateway, call: Call) -> Reply {
+pub async fn change(view: &View, call: Call) -> Reply {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields, rename_all = "kebab-case")]
     struct Change {
@@ -48,7 +48,7 @@ pub async fn change(gateway: &Gateway, call: Call) -> Reply {
         .map(|it| choose(&it, &LOG_LEVELS))
         .transpose()?;
     if let Some(mode) = mode {
-        super::rules::change(gateway, move |router| router.set_mode(mode)).await?;
+        view.commands.run(Command::SetMode(mode)).await?;
         info!("the HTTP API set the mode to {}", mode.name());
     }
     if let Some(level) = level {
@@ -57,7 +57,7 @@ pub async fn change(gateway: &Gateway, call: Call) -> Reply {
     Ok(reply::done())
 }
 
-pub async fn reload(gateway: &Gateway, call: Call) -> Reply {
+pub async fn reload(view: &View, call: Call) -> Reply {
     #[derive(Default, Deserialize)]
     #[serde(default)]
     struct Source {
@@ -71,7 +71,8 @@ pub async fn reload(gateway: &Gateway, call: Call) -> Reply {
             "only the gateway's own config file can be loaded",
         ));
     }
-    gateway.reload().await.map_err(Problem::invalid)?;
+    let reloaded = view.commands.run(Command::Reload).await;
+    reloaded.map_err(|refusal| Problem::invalid(refusal.to_string()))?;
     Ok(reply::done())
 }
 

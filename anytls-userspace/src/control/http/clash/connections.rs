@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::rules::clash_type;
-use crate::control::Gateway;
+use crate::control::View;
 use crate::control::flows::network_name;
 use crate::control::http::call::Call;
 use crate::control::http::guard::is_websocket;
@@ -23,30 +23,30 @@ use crate::flows::Record;
 const MAX_LISTED: usize = 8192;
 
 pub async fn list(api: &Api, call: Call) -> Reply {
-    let gateway = api.gateway.clone();
+    let view = api.view.clone();
     if !is_websocket(call.request.headers()) {
-        return Ok(reply::whole(reply::JSON, snapshot(gateway).await?));
+        return Ok(reply::whole(reply::JSON, snapshot(view).await?));
     }
     let interval = call
         .query("interval")
         .map_or(Ok(1000), |it| it.parse::<u64>());
     let interval = interval.map_err(|_| Problem::invalid("`interval` is in milliseconds"))?;
     let ticks = feed::ticks(Duration::from_millis(interval.clamp(250, 3_600_000)));
-    feed::send(api, call, ticks.then(move |()| snapshot(gateway.clone())))
+    feed::send(api, call, ticks.then(move |()| snapshot(view.clone())))
 }
 
-pub fn close_all(gateway: &Gateway) -> Response {
-    gateway.flows.all().iter().for_each(|flow| flow.close());
+pub fn close_all(view: &View) -> Response {
+    view.flows.all().iter().for_each(|flow| flow.close());
     reply::done()
 }
 
 /// A flow that is not there counts as closed, as it does in mihomo.
-pub fn close(gateway: &Gateway, id: &str) -> Response {
-    gateway.close_flows(id.parse().ok().as_slice());
+pub fn close(view: &View, id: &str) -> Response {
+    view.close_flows(id.parse().ok().as_slice());
     reply::done()
 }
 
-async fn snapshot(gateway: Arc<Gateway>) -> Result<Bytes, Problem> {
+async fn snapshot(view: Arc<View>) -> Result<Bytes, Problem> {
     #[derive(Serialize)]
     #[serde(rename_all = "camelCase")]
     struct Snapshot<'a> {
@@ -55,19 +55,19 @@ async fn snapshot(gateway: Arc<Gateway>) -> Result<Bytes, Problem> {
         memory: u64,
         connections: Connections<'a>,
     }
-    let made = gateway.aside(|gateway| {
+    let made = view.aside(|view| {
         reply::json_line(&Snapshot {
-            download_total: gateway.counters.bytes_down.get(),
-            upload_total: gateway.counters.bytes_up.get(),
+            download_total: view.counters.bytes_down.get(),
+            upload_total: view.counters.bytes_up.get(),
             memory: resident_bytes(),
-            connections: Connections(gateway),
+            connections: Connections(view),
         })
     });
     made.await.map_err(Problem::unavailable)?
 }
 
 /// Written one at a time, since a tree of them all would take ten times the memory of its text.
-struct Connections<'a>(&'a Gateway);
+struct Connections<'a>(&'a View);
 
 impl Serialize for Connections<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
@@ -77,10 +77,10 @@ impl Serialize for Connections<'_> {
     }
 }
 
-fn connection(gateway: &Gateway, record: &Record) -> Value {
+fn connection(view: &View, record: &Record) -> Value {
     let flow = &record.metadata;
     let chain = match record.session() {
-        Some((node, _)) => gateway.outbounds.chain(&record.exit, &node),
+        Some((node, _)) => view.exits.chain(&record.exit, &node),
         None => vec![record.exit.clone()],
     };
     let (kind, inbound) = match flow.inbound_kind {

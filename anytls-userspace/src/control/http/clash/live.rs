@@ -16,7 +16,7 @@ use crate::logging::Listener;
 const SECOND: Duration = Duration::from_secs(1);
 
 pub fn traffic(api: &Api, call: Call) -> Reply {
-    let counters = api.gateway.counters.clone();
+    let counters = api.view.counters.clone();
     let messages = feed::ticks(SECOND).map(move |()| {
         let rate = counters.rates.get();
         json_line(&json!({

@@ -9,9 +9,9 @@ use serde_json::json;
 
 use super::unix_timestamp;
 use crate::config::Target;
-use crate::control::Gateway;
 use crate::control::http::call::Call;
 use crate::control::http::reply::{self, Problem, Reply};
+use crate::control::{Command, View};
 use crate::outbound::{
     GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, TestOptions,
 };
@@ -73,70 +73,72 @@ struct Provider<'a> {
 }
 
 /// Providers' nodes are listed only under their providers.
-pub fn all(gateway: &Gateway) -> Reply {
-    let overview = overview(gateway);
+pub fn all(view: &View) -> Reply {
+    let overview = overview(view);
     let proxies = proxies(&overview).filter(|it| it.provider.is_empty());
     let proxies: BTreeMap<_, _> = proxies.map(|it| (it.name, it)).collect();
     reply::json(&BTreeMap::from([("proxies", proxies)]))
 }
 
-pub fn groups(gateway: &Gateway) -> Reply {
-    let overview = overview(gateway);
+pub fn groups(view: &View) -> Reply {
+    let overview = overview(view);
     let groups: Vec<_> = overview.groups.iter().map(Proxy::from).collect();
     reply::json(&BTreeMap::from([("proxies", groups)]))
 }
 
-pub fn one(gateway: &Gateway, name: &str) -> Reply {
-    let overview = overview(gateway);
+pub fn one(view: &View, name: &str) -> Reply {
+    let overview = overview(view);
     let found = proxies(&overview).find(|proxy| proxy.name == name);
     reply::json(&found.ok_or_else(Problem::not_found)?)
 }
 
-pub fn providers(gateway: &Gateway) -> Reply {
-    let overview = gateway.outbounds.overview();
+pub fn providers(view: &View) -> Reply {
+    let overview = view.exits.overview();
     let providers: BTreeMap<_, _> = providers_of(&overview).map(|it| (it.name, it)).collect();
     reply::json(&BTreeMap::from([("providers", providers)]))
 }
 
-pub fn provider(gateway: &Gateway, name: &str) -> Reply {
-    let overview = gateway.outbounds.overview();
+pub fn provider(view: &View, name: &str) -> Reply {
+    let overview = view.exits.overview();
     let found = providers_of(&overview).find(|provider| provider.name == name);
     reply::json(&found.ok_or_else(Problem::not_found)?)
 }
 
-pub async fn select(gateway: &Gateway, group: &str, call: Call) -> Reply {
+pub async fn select(view: &View, group: &str, call: Call) -> Reply {
     #[derive(Deserialize)]
     struct Choice {
         name: String,
     }
     let Choice { name } = call.json().await?;
-    let implied = (group == GLOBAL).then(|| implied_global(gateway, &gateway.outbounds.overview()));
-    match implied.flatten() {
-        None => gateway.outbounds.select(group, Some(&name)).await?,
+    let implied = (group == GLOBAL).then(|| implied_global(view, &view.exits.overview()));
+    let command = match implied.flatten() {
+        None => Command::Select {
+            group: group.into(),
+            member: Some(name),
+        },
         Some(global) if global.members.contains(&name) => {
-            let target = Target::built_in(&name).unwrap_or(Target::Proxy(name.into()));
-            super::rules::change(gateway, |router| router.set_global(target)).await?;
+            Command::SetGlobal(Target::built_in(&name).unwrap_or(Target::Proxy(name.into())))
         }
         Some(_) => return Err(Problem::invalid("GLOBAL has no such member")),
-    }
-    gateway.sync_shortcuts().await;
+    };
+    view.commands.run(command).await?;
     Ok(reply::done())
 }
 
-pub async fn unselect(gateway: &Gateway, group: &str) -> Reply {
-    gateway.outbounds.select(group, None).await?;
-    gateway.sync_shortcuts().await;
+pub async fn unselect(view: &View, group: &str) -> Reply {
+    let (group, member) = (group.into(), None);
+    view.commands.run(Command::Select { group, member }).await?;
     Ok(reply::done())
 }
 
 /// A group's delay is that of the node to which it leads.
-pub async fn delay(gateway: &Gateway, name: &str, call: Call) -> Reply {
-    let groups = overview(gateway).groups;
+pub async fn delay(view: &View, name: &str, call: Call) -> Reply {
+    let groups = overview(view).groups;
     let member = |name: &&str| groups.iter().find(|it| it.name == **name)?.now.as_deref();
     let node = std::iter::successors(Some(name), member)
         .take(groups.len() + 1)
         .last();
-    let results = gateway.outbounds.test(node, &probe(&call)?).await?;
+    let results = view.checks.test(node, &test_options(&call)?).await?;
     if let Some(delay) = results.iter().filter_map(|it| it.latency_ms).min() {
         return reply::json(&json!({"delay": delay.max(1)}));
     }
@@ -147,12 +149,11 @@ pub async fn delay(gateway: &Gateway, name: &str, call: Call) -> Reply {
 }
 
 /// Members that fail are left out.
-pub async fn group_delay(gateway: &Gateway, name: &str, call: Call) -> Reply {
-    let is_implied =
-        name == GLOBAL && implied_global(gateway, &gateway.outbounds.overview()).is_some();
-    let results = gateway
-        .outbounds
-        .test((!is_implied).then_some(name), &probe(&call)?)
+pub async fn group_delay(view: &View, name: &str, call: Call) -> Reply {
+    let is_implied = name == GLOBAL && implied_global(view, &view.exits.overview()).is_some();
+    let results = view
+        .checks
+        .test((!is_implied).then_some(name), &test_options(&call)?)
         .await?;
     let delays = results
         .into_iter()
@@ -167,7 +168,7 @@ pub async fn group_delay(gateway: &Gateway, name: &str, call: Call) -> Reply {
     reply::json(&delays)
 }
 
-fn probe(call: &Call) -> Result<TestOptions, Problem> {
+fn test_options(call: &Call) -> Result<TestOptions, Problem> {
     let timeout = call
         .query("timeout")
         .map(|it| it.parse::<u64>())
@@ -179,15 +180,15 @@ fn probe(call: &Call) -> Result<TestOptions, Problem> {
     })
 }
 
-fn overview(gateway: &Gateway) -> Overview {
-    let mut overview = gateway.outbounds.overview();
-    let global = implied_global(gateway, &overview);
+fn overview(view: &View) -> Overview {
+    let mut overview = view.exits.overview();
+    let global = implied_global(view, &overview);
     overview.groups.extend(global);
     overview
 }
 
 /// The `GLOBAL` of a config that defines none.
-fn implied_global(gateway: &Gateway, overview: &Overview) -> Option<GroupInfo> {
+fn implied_global(view: &View, overview: &Overview) -> Option<GroupInfo> {
     let nodes = overview
         .nodes
         .iter()
@@ -200,7 +201,7 @@ fn implied_global(gateway: &Gateway, overview: &Overview) -> Option<GroupInfo> {
         name: GLOBAL.into(),
         kind: GroupKind::Select,
         members,
-        now: Some(gateway.router.rule_set().global().name().into()),
+        now: Some(view.router.rule_set().global().name().into()),
         selected: None,
         alive: true,
         latency_ms: None,

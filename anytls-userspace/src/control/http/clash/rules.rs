@@ -4,14 +4,12 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 use serde_json::{Map, json};
-use tokio::task::spawn_blocking;
 
 use crate::config::{Behavior, Download, ListSource};
-use crate::control::Gateway;
-use crate::control::http::reply::{self, Problem, Reply};
-use crate::route::Router;
+use crate::control::http::reply::{self, Reply};
+use crate::control::{Command, View};
 
-pub fn all(gateway: &Gateway) -> Reply {
+pub fn all(view: &View) -> Reply {
     #[derive(Serialize)]
     struct Rules<'a> {
         rules: Vec<Rule<'a>>,
@@ -24,7 +22,7 @@ pub fn all(gateway: &Gateway) -> Reply {
         proxy: &'a str,
         size: i8,
     }
-    let rule_set = gateway.router.rule_set();
+    let rule_set = view.router.rule_set();
     let rules = rule_set
         .rules()
         .iter()
@@ -41,8 +39,8 @@ pub fn all(gateway: &Gateway) -> Reply {
     })
 }
 
-pub fn providers(gateway: &Gateway) -> Reply {
-    let rule_set = gateway.router.rule_set();
+pub fn providers(view: &View) -> Reply {
+    let rule_set = view.router.rule_set();
     let providers = rule_set
         .lists()
         .providers
@@ -72,24 +70,9 @@ pub fn providers(gateway: &Gateway) -> Reply {
     reply::json(&json!({"providers": providers.collect::<Map<_, _>>()}))
 }
 
-pub async fn update(gateway: &Gateway, name: &str) -> Reply {
-    if gateway.router.rule_set().provider(name).is_none() {
-        return Err(Problem::not_found());
-    }
-    let updated = gateway.update_list(name).await;
-    updated.map_err(|error| Problem::unavailable(format!("{error:#}")))?;
+pub async fn update(view: &View, name: &str) -> Reply {
+    view.commands.run(Command::UpdateList(name.into())).await?;
     Ok(reply::done())
-}
-
-pub async fn change(
-    gateway: &Gateway,
-    change: impl FnOnce(&Router) -> anyhow::Result<()> + Send + 'static,
-) -> Result<(), Problem> {
-    let router = gateway.router.clone();
-    let changed = async { spawn_blocking(move || change(&router)).await? };
-    changed
-        .await
-        .map_err(|error| Problem::unavailable(format!("{error:#}")))
 }
 
 /// `DOMAIN-SUFFIX` is `DomainSuffix` there.

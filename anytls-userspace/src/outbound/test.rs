@@ -1,37 +1,22 @@
-//! What the command line and dashboards can do to groups, nodes and providers.
+//! Checks that a person asks for, from the command line or a dashboard.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::Outbounds;
-use super::check::{Trial, milliseconds};
-use super::exit::Exit;
-use super::table::ExitTable;
-use crate::config::{HealthCheck, Page, Secret, Strategy, closest, quote};
+use super::check::{Checks, Trial, milliseconds};
+use super::group::Exit;
+use super::refusal::{Refusal, missing};
+use crate::config::{HealthCheck, Page, Secret};
 use crate::flow::Error;
 use crate::net::http::Url;
 
-/// For all tests together.
-pub(super) const TESTS_AT_ONCE: usize = 16;
 /// The command line waits no longer.
 const TEST_LIMIT: Duration = Duration::from_secs(100);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(30);
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    /// No group, node or provider has the name.
-    #[error("{0}")]
-    Unknown(String),
-    /// The request makes no sense for what it names.
-    #[error("{0}")]
-    Invalid(String),
-    #[error("{0}")]
-    Failed(String),
-}
 
 /// How to test. What is left out is as the config has it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -47,53 +32,14 @@ pub struct TestResult {
     pub error: Option<String>,
 }
 
-impl Outbounds {
-    /// Chooses a group's member for new flows, and saves the choice. `None` withdraws it.
-    pub async fn select(
-        self: &Arc<Self>,
-        group: &str,
-        member: Option<&str>,
-    ) -> Result<(), Refusal> {
-        let table = self.table();
-        let groups = table.groups.iter().map(|group| &*group.config.name);
-        let found = table
-            .group(group)
-            .ok_or_else(|| Refusal::Unknown(missing("no group is named", group, groups)))?;
-        if let Some(member) = member {
-            if matches!(found.config.strategy, Strategy::LoadBalance(_)) {
-                return Err(Refusal::Invalid(format!(
-                    "{} balances its load, so there is nothing to select",
-                    quote(group)
-                )));
-            }
-            if found.position(member).is_none() {
-                let complaint = format!("{} has no member named", quote(group));
-                return Err(Refusal::Invalid(missing(
-                    &complaint,
-                    member,
-                    found.members.iter().map(Exit::name),
-                )));
-            }
-        }
-        self.context.selections.set(group, member);
-        self.context.changed();
-        self.publish_shortcuts();
-        let outbounds = self.clone();
-        let saved = spawn_blocking(move || outbounds.context.selections.save()).await;
-        saved.map_err(Into::into).flatten().map_err(|error| {
-            Refusal::Failed(format!(
-                "the selection holds until a restart, since it cannot be saved: {error}"
-            ))
-        })
-    }
-
+impl Checks {
     /// Tests a node, DIRECT, or each member of a group; without a name, every node.
     pub async fn test(
         self: &Arc<Self>,
         name: Option<&str>,
         options: &TestOptions,
     ) -> Result<Vec<TestResult>, Refusal> {
-        let table = self.table();
+        let table = self.exits.table();
         let names = table.groups.iter().map(|group| &*group.config.name);
         let names = names.chain(table.nodes().map(|node| &*node.node.name));
         let find = |name| {
@@ -111,10 +57,7 @@ impl Outbounds {
     }
 
     pub async fn test_provider(self: &Arc<Self>, name: &str) -> Result<Vec<TestResult>, Refusal> {
-        let table = self.table();
-        let (provider, nodes) = table
-            .provider(name)
-            .ok_or_else(|| no_provider(&table, name))?;
+        let (provider, nodes) = self.exits.provider(name)?;
         let exits: Vec<_> = nodes.iter().cloned().map(Exit::Node).collect();
         Ok(self
             .test_all(
@@ -124,30 +67,18 @@ impl Outbounds {
             .await)
     }
 
-    /// Downloads or reads a provider's list again.
-    pub async fn update_provider(self: &Arc<Self>, name: &str) -> Result<(), Refusal> {
-        let table = self.table();
-        let provider = table
-            .provider(name)
-            .ok_or_else(|| no_provider(&table, name))?
-            .0
-            .clone();
-        drop(table);
-        self.update(&provider).await.map_err(Refusal::Failed)
-    }
-
     async fn test_all(self: &Arc<Self>, exits: &[Exit], trial: &Trial) -> Vec<TestResult> {
         let mut outcomes = vec![Err("there was no time left to test it".to_owned()); exits.len()];
         let mut running = JoinSet::new();
         let work = async {
             for (index, exit) in exits.iter().enumerate() {
                 let turn = self.tests.clone().acquire_owned().await;
-                let (outbounds, end, trial) =
-                    (self.clone(), exit.end(&self.context), trial.clone());
+                let (checks, end, trial) =
+                    (self.clone(), exit.end(&self.exits.context), trial.clone());
                 running.spawn(async move {
                     let _turn = turn;
                     match end {
-                        Some(end) => (index, outbounds.check(&end, &trial).await),
+                        Some(end) => (index, checks.check(&end, &trial).await),
                         None => (index, Err(Error::NoNode.to_string())),
                     }
                 });
@@ -191,27 +122,4 @@ impl TestOptions {
             counts: self.timeout.is_none_or(|limit| limit >= timeout),
         })
     }
-}
-
-fn no_provider(table: &ExitTable, name: &str) -> Refusal {
-    let names = table
-        .providers
-        .iter()
-        .map(|(provider, _)| &*provider.config.name);
-    Refusal::Unknown(missing("no provider is named", name, names))
-}
-
-/// Names are hard to type with their flags and spaces, so a part of one earns a hint too.
-fn missing<'a>(complaint: &str, name: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let known: Vec<_> = known.collect();
-    let part = name.to_lowercase();
-    let holding = || {
-        known
-            .iter()
-            .copied()
-            .find(|it| it.to_lowercase().contains(&part))
-    };
-    let hint = closest(name, known.iter().copied()).or_else(holding);
-    let hint = hint.map(|hint| format!("; did you mean {}?", quote(hint)));
-    format!("{complaint} {}{}", quote(name), hint.unwrap_or_default())
 }

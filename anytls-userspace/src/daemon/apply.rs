@@ -1,0 +1,247 @@
+//! Every change to the rules and the exits: a start, a reload, a new list or a selection.
+//!
+//! A change is prepared on another thread, where all that can fail does. The kernel is switched
+//! last of that. The daemon then commits on the home thread without yielding, and since flows and
+//! queries are routed on that thread, none sees half of a change.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
+use tracing::{error, info, warn};
+
+use super::gateway::Gateway;
+use super::remote::{Arrival, Kind};
+use super::setup::Setup;
+use crate::config::Config;
+use crate::control::{Command, Outcome};
+use crate::datapath::Datapath;
+use crate::logging;
+use crate::outbound::{Exits, NextExits, Refusal};
+use crate::route::{Router, RuleSet};
+
+/// What is left out stays as it is.
+#[derive(Default)]
+struct Change {
+    rule_set: Option<RuleSet>,
+    exits: Option<NextExits>,
+    config: Option<Config>,
+}
+
+/// Complaints about ports that are taken. Those are tried until they are free.
+pub struct BusyPorts {
+    pub mixed: Vec<String>,
+    controller: Option<String>,
+}
+
+impl Gateway {
+    /// Puts a config in force, at the start and at each reload. An error has changed nothing.
+    pub async fn apply(&mut self, setup: Setup) -> Result<BusyPorts> {
+        ensure!(
+            setup.config.lan.is_some() == self.datapath.is_some(),
+            "adding or removing `lan` needs a restart"
+        );
+        let config = self.change(|exits, _| {
+            Ok(Change {
+                exits: Some(exits.prepare(&setup.config, setup.providers)),
+                rule_set: Some(setup.rule_set),
+                config: Some(setup.config),
+            })
+        });
+        let config = config.await?.expect("the change has a config");
+        self.refresher.keep(self.fetcher.files(&self.exits));
+        self.dns_listener.apply(&config, &self.inbound).await;
+        Ok(BusyPorts {
+            controller: self.controller.apply(&config).await,
+            mixed: self.mixed.apply(&config.mixed, &self.inbound).await,
+        })
+    }
+
+    /// Returns the new config's warnings.
+    pub async fn reload(&mut self) -> Outcome {
+        let path = self.config_path.clone();
+        let reloaded = async {
+            let mut setup = spawn_blocking(move || Setup::load(&path)).await??;
+            let mut warnings = std::mem::take(&mut setup.warnings);
+            warnings.extend(self.apply(setup).await?.into_warnings());
+            Ok(warnings)
+        };
+        let outcome: Outcome = reloaded.await.map_err(refusal);
+        match &outcome {
+            Ok(warnings) => {
+                log_new(warnings, &[]);
+                info!("the config is reloaded");
+            }
+            Err(refusal) => error!("the old config stays in use: {refusal}"),
+        }
+        outcome
+    }
+
+    pub async fn run(&mut self, command: Command, reply: oneshot::Sender<Outcome>) {
+        let done = match command {
+            Command::Reload => return drop(reply.send(self.reload().await)),
+            Command::UpdateProvider(name) => {
+                return match self.exits.provider(&name) {
+                    Ok(_) => self.update((Kind::Provider, name), reply),
+                    Err(refusal) => drop(reply.send(Err(refusal))),
+                };
+            }
+            Command::UpdateList(name) => return self.update((Kind::List, name), reply),
+            Command::Select { group, member } => self.select(group, member).await,
+            Command::SetMode(mode) => self.change_rules(move |it| Ok(it.with_mode(mode))).await,
+            Command::SetGlobal(to) => self.change_rules(|it| Ok(it.with_global(to))).await,
+        };
+        let _ = reply.send(done.map(|()| Vec::new()).map_err(refusal));
+    }
+
+    /// Puts files that have arrived in force, all of one kind at once.
+    pub async fn take_in(&mut self, mut arrivals: Vec<Arrival>) {
+        for kind in [Kind::Provider, Kind::List] {
+            let waiting: Vec<_> = arrivals.extract_if(.., |it| it.kind == kind).collect();
+            if waiting.is_empty() {
+                continue;
+            }
+            let outcome = match kind {
+                Kind::Provider => self.rebuild_exits().await,
+                Kind::List => self.reread_lists().await,
+            };
+            let outcome = outcome.map_err(|error| format!("{error:#}"));
+            for arrival in waiting {
+                let _ = arrival.reply.send(outcome.clone());
+            }
+        }
+    }
+
+    /// A download takes long, so other commands go on meanwhile.
+    fn update(&self, key: (Kind, String), reply: oneshot::Sender<Outcome>) {
+        let refresher = self.refresher.clone();
+        tokio::spawn(async move {
+            let _ = reply.send(match refresher.update(&key).await {
+                Some(outcome) => outcome.map(|()| Vec::new()).map_err(Refusal::Failed),
+                None => Err(Refusal::Unknown("no list in use has that name".into())),
+            });
+        });
+    }
+
+    async fn select(&mut self, group: String, member: Option<String>) -> Result<()> {
+        self.change_exits(move |exits| Ok(exits.prepare_selection(&group, member.as_deref())?))
+            .await?;
+        let exits = self.exits.clone();
+        Ok(spawn_blocking(move || exits.save_selections()).await??)
+    }
+
+    async fn rebuild_exits(&mut self) -> Result<()> {
+        let known = self.exits.warnings();
+        let changed = self.change_exits(|exits| Ok(exits.prepare_update())).await;
+        log_new(&self.exits.warnings(), &known);
+        changed.inspect_err(|error| warn!("the old nodes stay in use: {error:#}"))
+    }
+
+    async fn reread_lists(&mut self) -> Result<()> {
+        let known = self.router.rule_set().warnings();
+        let changed = self.change_rules(|rule_set| Ok(rule_set.reread()?)).await;
+        log_new(&self.router.rule_set().warnings(), &known);
+        changed.inspect_err(|error| warn!("the old rule lists stay in use: {error:#}"))
+    }
+
+    async fn change_exits(
+        &mut self,
+        prepare: impl FnOnce(&Exits) -> Result<NextExits> + Send + 'static,
+    ) -> Result<()> {
+        let change = self.change(|exits, _| {
+            let exits = Some(prepare(exits)?);
+            Ok(Change {
+                exits,
+                ..Change::default()
+            })
+        });
+        change.await.map(drop)
+    }
+
+    async fn change_rules(
+        &mut self,
+        prepare: impl FnOnce(&RuleSet) -> Result<RuleSet> + Send + 'static,
+    ) -> Result<()> {
+        let change = self.change(|_, rule_set| {
+            let rule_set = Some(prepare(rule_set)?);
+            Ok(Change {
+                rule_set,
+                ..Change::default()
+            })
+        });
+        change.await.map(drop)
+    }
+
+    /// Returns the change's config, if it has one.
+    async fn change(
+        &mut self,
+        prepare: impl FnOnce(&Exits, &RuleSet) -> Result<Change> + Send + 'static,
+    ) -> Result<Option<Config>> {
+        let (exits, router) = (self.exits.clone(), self.router.clone());
+        let datapath = self.datapath.clone();
+        let prepared = spawn_blocking(move || {
+            let mut change = prepare(&exits, &router.rule_set())?;
+            let rule_set = change.switch_kernel(&router, datapath.as_deref())?;
+            anyhow::Ok((rule_set, change))
+        });
+        let (rule_set, change) = prepared.await??;
+
+        // Nothing below may fail or wait.
+        self.router.commit(rule_set);
+        if let Some(next) = change.exits {
+            self.exits.commit(next);
+        }
+        if let Some(config) = &change.config {
+            logging::set_level(config.log_level);
+            self.outbounds.apply(config);
+            self.dns.apply(config);
+            self.inbound.apply(config);
+        }
+        Ok(change.config)
+    }
+}
+
+impl Change {
+    /// Returns the rule set that the kernel goes by now. It blocks.
+    fn switch_kernel(
+        &mut self,
+        router: &Router,
+        datapath: Option<&Datapath>,
+    ) -> Result<Arc<RuleSet>> {
+        let current = router.rule_set();
+        let shortcuts = self
+            .exits
+            .as_ref()
+            .map_or(&current.shortcuts, |it| &it.shortcuts);
+        if self.rule_set.is_none() && *shortcuts == current.shortcuts {
+            return Ok(current);
+        }
+        let rule_set = self.rule_set.take();
+        let rule_set = rule_set.as_ref().unwrap_or(&current);
+        let rule_set = Arc::new(rule_set.with_shortcuts(shortcuts.clone()));
+        let prepared = router.prepare(&rule_set)?;
+        match datapath.zip(self.config.as_ref()) {
+            Some((datapath, config)) => datapath.apply(config, || prepared.switch())?,
+            None => prepared.switch()?,
+        }
+        Ok(rule_set)
+    }
+}
+
+impl BusyPorts {
+    pub fn into_warnings(self) -> impl Iterator<Item = String> {
+        self.controller.into_iter().chain(self.mixed)
+    }
+}
+
+fn refusal(error: anyhow::Error) -> Refusal {
+    let failed = |error: anyhow::Error| Refusal::Failed(format!("{error:#}"));
+    error.downcast().unwrap_or_else(failed)
+}
+
+fn log_new(warnings: &[String], known: &[String]) {
+    for warning in warnings.iter().filter(|warning| !known.contains(warning)) {
+        warn!("{warning}");
+    }
+}

@@ -1,0 +1,195 @@
+//! The root object, which owns every part of the running daemon.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use tokio::net::UnixListener;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::warn;
+
+use super::names::NameKeeper;
+use super::refresher::Refresher;
+use super::remote::{Arrival, Fetcher, Remote};
+use super::setup::Setup;
+use crate::control::{self, Command, Commands, Controller, InstanceLock, Outcome, View};
+use crate::datapath::{Datapath, Listeners};
+use crate::dns::{Bootstrap, Dns};
+use crate::inbound::{DnsListener, Inbound, MixedPorts};
+use crate::outbound::{Checks, Exits, Outbounds};
+use crate::route::Router;
+use crate::stats::Counters;
+
+/// Beside the config file.
+const STATE_FILE: &str = "state.json";
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+/// The shortest time between two updates of the nodes' addresses in the kernel.
+const EXEMPTION_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Gateway {
+    pub config_path: PathBuf,
+    pub router: Arc<Router>,
+    pub exits: Arc<Exits>,
+    pub outbounds: Arc<Outbounds>,
+    pub dns: Arc<Dns>,
+    pub inbound: Arc<Inbound>,
+    /// Absent without a `lan` section.
+    pub datapath: Option<Arc<Datapath>>,
+    pub fetcher: Arc<Fetcher>,
+    pub refresher: Arc<Refresher<Remote>>,
+    pub dns_listener: DnsListener,
+    pub mixed: MixedPorts,
+    pub controller: Controller,
+    /// Where the LAN's flows arrive, until they are served.
+    listeners: Option<Listeners>,
+    view: Arc<View>,
+    names: NameKeeper,
+    /// Tasks that run for as long as we do.
+    services: JoinSet<()>,
+    _lock: InstanceLock,
+}
+
+/// The changes that wait for the gateway to make them.
+pub struct Inbox {
+    pub commands: mpsc::Receiver<(Command, oneshot::Sender<Outcome>)>,
+    pub arrivals: mpsc::Receiver<Arrival>,
+}
+
+impl Gateway {
+    /// Makes the parts. They have no exits and see no traffic until the first [`Self::apply`].
+    pub fn new(
+        config_path: &Path,
+        socket_path: &Path,
+        lock: InstanceLock,
+        setup: &Setup,
+    ) -> Result<(Self, Inbox)> {
+        let config = &setup.config;
+        let counters = Arc::new(Counters::default());
+        let bootstrap = Bootstrap::new(config);
+        let state_file = config_path.with_file_name(STATE_FILE);
+        let exits = Arc::new(Exits::new(counters.clone(), bootstrap.clone(), state_file));
+        let outbounds = Arc::new(Outbounds::new(
+            exits.clone(),
+            counters.clone(),
+            bootstrap.clone(),
+        ));
+        let router = Arc::new(Router::new(setup.rule_set.clone()));
+        let names = NameKeeper::restore(router.clone(), socket_path);
+        let (mut datapath, mut listeners) = (None, None);
+        if config.lan.is_some() {
+            let (loaded, sockets, rule_maps) = Datapath::load()?;
+            router.attach(rule_maps);
+            (datapath, listeners) = (Some(Arc::new(loaded)), Some(sockets));
+        }
+        let dns = Dns::new(config, bootstrap, outbounds.clone(), router.clone());
+        let inbound = Arc::new(Inbound::new(
+            config,
+            router.clone(),
+            datapath.clone(),
+            dns.clone(),
+            outbounds.clone(),
+            counters.clone(),
+        ));
+        let (commands, command_queue) = Commands::channel();
+        let (fetcher, arrivals) = Fetcher::new(router.clone(), outbounds.clone());
+        let view = Arc::new(View {
+            started: Instant::now(),
+            counters,
+            flows: inbound.flows.clone(),
+            exits: exits.clone(),
+            checks: Arc::new(Checks::new(outbounds.clone())),
+            router: router.clone(),
+            dns: dns.clone(),
+            datapath: datapath.clone(),
+            commands,
+        });
+        let gateway = Self {
+            config_path: config_path.into(),
+            router,
+            exits,
+            outbounds,
+            dns,
+            inbound,
+            datapath,
+            fetcher: Arc::new(fetcher),
+            refresher: Arc::new(Refresher::new(SystemTime::now)),
+            dns_listener: DnsListener::default(),
+            mixed: MixedPorts::default(),
+            controller: Controller::new(view.clone()),
+            view,
+            names,
+            services: JoinSet::new(),
+            listeners,
+            _lock: lock,
+        };
+        let inbox = Inbox {
+            commands: command_queue,
+            arrivals,
+        };
+        Ok((gateway, inbox))
+    }
+
+    /// Starts taking the LAN's flows and the command line's requests, and the background work.
+    pub fn serve(&mut self, control_socket: UnixListener) -> Result<()> {
+        if let (Some(datapath), Some(listeners)) = (&self.datapath, self.listeners.take()) {
+            datapath.set_node_endpoints(&self.exits.endpoints())?;
+            self.inbound.serve_lan(listeners)?;
+            self.services
+                .spawn(exempt_nodes(self.exits.clone(), datapath.clone()));
+            let mut changes = datapath.network_changes();
+            let (exits, refresher) = (self.exits.clone(), self.refresher.clone());
+            self.services.spawn(async move {
+                while changes.changed().await.is_ok() {
+                    exits.network_changed();
+                    refresher.retry_soon();
+                }
+            });
+        }
+        self.services.spawn(self.dns.clone().tend());
+        self.services.spawn(self.view.checks.clone().watch());
+        self.services.spawn(self.names.clone().run());
+        self.services.spawn(control::publish(self.view.clone()));
+        self.services
+            .spawn(control::serve(control_socket, self.view.clone()));
+        #[cfg(target_env = "gnu")]
+        self.services.spawn(super::process::return_free_memory());
+        Ok(())
+    }
+
+    pub async fn stop(mut self) {
+        self.services.shutdown().await;
+        self.refresher.keep(Vec::new());
+        drop(self.dns_listener);
+        self.controller.stop().await;
+        drop(self.mixed);
+        // Flows end first, while their resets still have a way to the LAN.
+        let close = async {
+            self.inbound.close().await;
+            self.exits.close().await;
+        };
+        if timeout(CLOSE_LIMIT, close).await.is_err() {
+            warn!("some flows did not close in time");
+        }
+        if let Some(datapath) = &self.datapath {
+            datapath.stop().await;
+        }
+        self.names.save().await;
+    }
+}
+
+/// Keeps the nodes' own addresses direct, so that a device with a client of its own is not
+/// tunnelled twice.
+async fn exempt_nodes(exits: Arc<Exits>, datapath: Arc<Datapath>) {
+    loop {
+        exits.endpoints_changed().await;
+        let (exits, datapath) = (exits.clone(), datapath.clone());
+        let write = move || datapath.set_node_endpoints(&exits.endpoints());
+        if let Ok(Err(error)) = spawn_blocking(write).await {
+            warn!("cannot exempt the nodes' addresses from proxying: {error:#}");
+        }
+        sleep(EXEMPTION_PAUSE).await;
+    }
+}

@@ -1,0 +1,86 @@
+//! Starts the gateway, and follows signals and commands until told to stop.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+use super::gateway::{Gateway, Inbox};
+use super::process;
+use super::setup::Setup;
+use crate::control::{self, InstanceLock};
+use crate::logging;
+
+/// With the wait for flows, this stays under 3 s; procd kills after 5.
+const THREAD_LIMIT: Duration = Duration::from_millis(200);
+
+/// Runs in the foreground until SIGTERM or SIGINT.
+pub fn run(config_path: &Path, socket_path: &Path) -> Result<()> {
+    process::allow_all_descriptors();
+    let _record_slots = process::reserve_record_slots();
+    let runtime = process::runtime().context("cannot start threads")?;
+    let outcome = runtime.block_on(serve(config_path, socket_path));
+    runtime.shutdown_timeout(THREAD_LIMIT);
+    outcome
+}
+
+async fn serve(config_path: &Path, socket_path: &Path) -> Result<()> {
+    // First of all, so that an early signal waits for us instead of killing us.
+    let mut hangup = signal(SignalKind::hangup())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let (mut gateway, mut inbox) = start(config_path, socket_path).await?;
+    info!(
+        "anytls-gateway {}: gateway is ready",
+        env!("CARGO_PKG_VERSION")
+    );
+
+    // The only place that changes rules and exits, so no two changes overlap.
+    let changing = async {
+        loop {
+            tokio::select! {
+                _ = hangup.recv() => drop(gateway.reload().await),
+                Some((command, reply)) = inbox.commands.recv() => gateway.run(command, reply).await,
+                Some(first) = inbox.arrivals.recv() => {
+                    let others = std::iter::from_fn(|| inbox.arrivals.try_recv().ok());
+                    gateway.take_in(std::iter::once(first).chain(others).collect()).await;
+                }
+            }
+        }
+    };
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        () = changing => {}
+    }
+
+    gateway.stop().await;
+    let _ = std::fs::remove_file(socket_path);
+    info!("the gateway has stopped");
+    Ok(())
+}
+
+async fn start(config_path: &Path, socket_path: &Path) -> Result<(Gateway, Inbox)> {
+    let mut setup = Setup::load(config_path)?;
+    logging::set_level(setup.config.log_level);
+    for warning in std::mem::take(&mut setup.warnings) {
+        warn!("{warning}");
+    }
+    let lock = InstanceLock::take(socket_path)?;
+    let listener = control::listen(socket_path, &lock)?;
+    let (mut gateway, inbox) = Gateway::new(config_path, socket_path, lock, &setup)?;
+    let busy = gateway.apply(setup).await?;
+    // With a LAN to serve, a port that is taken is no reason to give up.
+    ensure!(
+        gateway.datapath.is_some() || busy.mixed.is_empty(),
+        busy.mixed.join("; ")
+    );
+    for warning in busy.into_warnings() {
+        warn!("{warning}");
+    }
+    gateway.serve(listener)?;
+    Ok((gateway, inbox))
+}

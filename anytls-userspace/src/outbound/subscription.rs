@@ -1,0 +1,156 @@
+//! Reads or downloads a provider's list again. A list that is no good never replaces one that is.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use tokio::task::spawn_blocking;
+use tracing::{info, warn};
+
+use super::Quota;
+use super::download::{self, Get};
+use super::provider::{self, Provider};
+use super::relay::Outbounds;
+use crate::config::{Download, NodeList, NodeSource, Target};
+use crate::file;
+use crate::net::http;
+
+impl Provider {
+    /// Whether it is a file that has been written since it was last read.
+    pub fn is_edited(&self) -> bool {
+        let NodeSource::File { path, .. } = &self.config.source else {
+            return false;
+        };
+        provider::stamp(path) != self.state.lock().stamp
+    }
+
+    /// Downloads or reads the list now. Flows see it once the exits are built again.
+    pub async fn update(self: &Arc<Self>, outbounds: &Arc<Outbounds>) -> Result<(), String> {
+        let outcome = async {
+            let body = match &self.config.source {
+                NodeSource::Http(subscription) => self.download(outbounds, subscription).await?,
+                NodeSource::File { .. } | NodeSource::Inline(_) => Vec::new(),
+            };
+            let provider = self.clone();
+            let taken = spawn_blocking(move || provider.take_list(&body)).await;
+            taken.map_err(|error| error.to_string())?
+        };
+        let outcome = outcome.await;
+        let mut state = self.state.lock();
+        if let Err(error) = &outcome
+            && state.error.as_ref() != Some(error)
+        {
+            let (name, count) = (&self.config.name, state.list.nodes.len());
+            warn!("provider {name} is not updated, and keeps its {count} nodes: {error}");
+        }
+        state.error = outcome.clone().err();
+        outcome
+    }
+
+    /// Logs how its list differs from `old`.
+    pub fn announce(&self, old: &NodeList) {
+        let (name, new) = (&self.config.name, self.list());
+        info!("provider {name} now has {} nodes", new.nodes.len());
+        let skipped = new
+            .describe_skipped()
+            .filter(|_| new.skipped != old.skipped);
+        let others = new
+            .warnings
+            .iter()
+            .filter(|_| new.warnings.len() != old.warnings.len());
+        for note in skipped.iter().chain(others) {
+            warn!("provider {name}: {note}");
+        }
+    }
+
+    async fn download(
+        &self,
+        outbounds: &Arc<Outbounds>,
+        subscription: &Download,
+    ) -> Result<Vec<u8>, String> {
+        let get = |via| Get {
+            url: &subscription.url,
+            via,
+            headers: &subscription.headers,
+            limit: subscription.size_limit,
+        };
+        let detour = outbounds.exits.table().sources.detour.clone();
+        let detour = detour.filter(|_| subscription.proxy.is_none());
+        let first = subscription.proxy.as_ref().unwrap_or(&Target::Direct);
+        let answer = match (download::get(outbounds, &get(first)).await, &detour) {
+            // Where a proxy is needed, the provider's own site is often blocked.
+            (
+                Err(error @ (http::Error::Io(_) | http::Error::Tls(_) | http::Error::Timeout(_))),
+                Some(detour),
+            ) => download::get(outbounds, &get(detour)).await.or(Err(error)),
+            (answer, _) => answer,
+        };
+        let answer = answer.map_err(|error| error.to_string())?;
+        let quota = answer.headers().get("subscription-userinfo");
+        self.state.lock().quota = quota.and_then(|quota| parse_quota(quota.to_str().ok()?));
+        Ok(answer.into_body())
+    }
+
+    /// Blocks. `body` is what has been downloaded, if anything.
+    fn take_list(&self, body: &[u8]) -> Result<(), String> {
+        let config = &self.config;
+        let list = match &config.source {
+            NodeSource::Inline(_) => return Ok(()),
+            NodeSource::File { path, .. } => {
+                self.state.lock().stamp = provider::stamp(path);
+                provider::read(config, path)?
+            }
+            NodeSource::Http(_) => config
+                .preparation
+                .parse(body)
+                .map_err(|error| error.to_string())?,
+        };
+        let changed = list != *self.list();
+        if let NodeSource::Http(Download { path, .. }) = &config.source
+            && (changed || !self.state.lock().on_disk || !path.exists())
+        {
+            let is_same = std::fs::read(path).is_ok_and(|saved| saved == body);
+            let saved = if is_same {
+                Ok(())
+            } else {
+                file::replace(path, body)
+            };
+            self.state.lock().on_disk = saved.is_ok();
+            if let Err(error) = saved {
+                warn!(
+                    "provider {}: cannot save the list as {}: {error}",
+                    config.name,
+                    path.display()
+                );
+            }
+        }
+        let mut state = self.state.lock();
+        state.updated = Some(SystemTime::now());
+        if changed {
+            state.list = Arc::new(list);
+        }
+        Ok(())
+    }
+}
+
+/// Such as `upload=1; download=2; total=3; expire=4`. Some panels write floats, or leave one empty.
+pub(super) fn parse_quota(header: &str) -> Option<Quota> {
+    let field = |wanted: &str| {
+        let mut fields = header
+            .split([';', ','])
+            .filter_map(|field| field.split_once('='));
+        let (_, value) = fields.find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted))?;
+        let rounded = || {
+            format!("{:.0}", value.trim().parse::<f64>().ok()?)
+                .parse()
+                .ok()
+        };
+        value.trim().parse::<u64>().ok().or_else(rounded)
+    };
+    let quota = Quota {
+        upload: field("upload").unwrap_or(0),
+        download: field("download").unwrap_or(0),
+        total: field("total").unwrap_or(0),
+        expire: field("expire").filter(|time| *time > 0),
+    };
+    Some(quota).filter(|quota| *quota != Quota::default())
+}
