@@ -37,6 +37,8 @@ pub mod locality {
     pub const DIRECT: u32 = 1;
     /// An address of the host on which the daemon, while it runs, takes the DNS queries.
     pub const DIRECT_BUT_FOR_DNS: u32 = 2;
+    /// Never public, but on none of the host's networks: direct unless the address is fake.
+    pub const PRIVATE: u32 = 3;
 }
 
 #[repr(C)]

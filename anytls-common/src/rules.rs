@@ -9,6 +9,10 @@ use crate::flow::{FlowKey, Hop};
 pub const MAX_NODES: usize = 1 << 20;
 /// The most addresses whose names are remembered.
 pub const MAX_NAMED_ADDRESSES: usize = 16_384;
+/// The most fake addresses in the ranges in force. As many again may be left from earlier ones.
+pub const MAX_FAKE_ADDRESSES: usize = 14_000;
+/// Room for those that are left and for the ranges, twice over for the moment when they change.
+pub const MAX_FAKE_PREFIXES: usize = 2 * (MAX_FAKE_ADDRESSES + 2);
 /// The most LAN interfaces, twice over for the moment when they change.
 pub const MAX_INTERFACE_TAGS: usize = 128;
 /// Each field is searched by halves, so a walk through the largest rule set is far shorter.

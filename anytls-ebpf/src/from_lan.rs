@@ -1,34 +1,24 @@
 //! TC ingress on a LAN interface: finds each packet's verdict and carries it out.
 
-use anytls_common::address::{Address, Endpoint, TrieAddress};
 use anytls_common::datapath::{
-    HELD_FRAGMENT_TAG, HELD_FRAGMENT_TYPE, INNER_MAC, MAX_LOCAL_PREFIXES, MAX_NODE_ENDPOINTS,
-    Settings, locality,
+    HELD_FRAGMENT_TAG, HELD_FRAGMENT_TYPE, INNER_MAC, Settings, locality,
 };
-use anytls_common::flow::{Flow, FlowKey, Hop, TCP, UDP};
+use anytls_common::flow::{Flow, Hop, TCP, UDP};
 use anytls_common::rules::Verdict;
-use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{HashMap, LpmTrie};
 use aya_ebpf::helpers::{bpf_redirect_peer, bpf_skb_change_head};
-use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::TcContext;
 use aya_log_ebpf::warn;
 
-use crate::packet::{DESTINATION_OPTIONS, Direction, ICMP, ICMPV6, Packet, Part};
-use crate::published::ON_DEMAND;
+use crate::destinations::{is_fake, is_local, is_node, locality_of};
+use crate::packet::{DESTINATION_OPTIONS, Direction, ICMP, ICMPV6, Packet, Part, RST};
 use crate::skb::{self, DROP, ETHERNET, NEXT, RAW_IP, field};
 use crate::state::{self, count, now};
 use crate::{devices, flows, fragments, reject, rules};
 
 const PACKET_HOST: u32 = 0;
 const DNS_PORT: u16 = 53;
-
-/// Destinations that are always direct.
-#[btf_map(name = "anytls_local")]
-static LOCAL: LpmTrie<TrieAddress, u32, MAX_LOCAL_PREFIXES> = LpmTrie::new();
-
-#[btf_map(name = "anytls_servers")]
-static NODE_ENDPOINTS: HashMap<Endpoint, u32, MAX_NODE_ENDPOINTS, ON_DEMAND> = HashMap::new();
+const ECHO_REQUEST: u8 = 8;
+const ECHO_REQUEST_V6: u8 = 128;
 
 #[derive(Clone, Copy)]
 enum Action {
@@ -52,15 +42,18 @@ pub fn handle<const LINK: u32>(ctx: &TcContext) -> i32 {
     {
         return NEXT;
     }
-    let action = classify::<LINK>(ctx, &mut packet);
-    if matches!(action, Action::Follow(Verdict::Direct)) {
+    let mut action = classify::<LINK>(ctx, &mut packet);
+    let is_direct = matches!(action, Action::Follow(Verdict::Direct));
+    if is_direct && !is_fake(&packet.key.remote) {
         return pass(ctx, &packet);
     }
     let Some(settings) = state::settings() else {
         return NEXT;
     };
     let alive = state::daemon_is_alive();
-    if !alive && settings.block == 0 {
+    if is_direct || (!alive && is_fake(&packet.key.remote)) {
+        action = Action::Follow(refusal(ctx, &packet));
+    } else if !alive && settings.block == 0 {
         return NEXT;
     }
     let outcome = match action {
@@ -176,7 +169,9 @@ fn new_flow<const LINK: u32>(ctx: &TcContext, packet: &Packet) -> Verdict {
     };
     devices::remember(&key.client, &flow.hop);
     devices::start_counting(&key.client);
-    let verdict = if is_node(key) {
+    let verdict = if is_fake(&key.remote) {
+        Verdict::Proxy
+    } else if is_node(key) {
         Verdict::Direct
     } else {
         rules::verdict(key, &flow.hop)
@@ -234,24 +229,22 @@ fn unless_local(packet: &Packet, action: Action) -> Action {
     action
 }
 
+/// For a packet to a fake address that no daemon will take. It must not leave through the WAN.
 #[inline(always)]
-fn is_local(address: &Address) -> bool {
-    locality_of(address).is_some()
-}
-
-#[inline(always)]
-fn locality_of(address: &Address) -> Option<u32> {
-    let key = Key::new(TrieAddress::BITS, TrieAddress::new(*address));
-    LOCAL.get(&key).copied()
-}
-
-#[inline(always)]
-fn is_node(key: &FlowKey) -> bool {
-    let endpoint = Endpoint {
-        address: key.remote,
-        port: key.remote_port.into(),
+fn refusal(ctx: &TcContext, packet: &Packet) -> Verdict {
+    let deserves_answer = match packet.key.protocol {
+        _ if packet.part == Part::LaterFragment => false,
+        TCP => packet.tcp_flags & RST == 0,
+        UDP => true,
+        ICMP => skb::load(ctx, packet.transport) == Some(ECHO_REQUEST),
+        ICMPV6 => skb::load(ctx, packet.transport) == Some(ECHO_REQUEST_V6),
+        _ => false,
     };
-    NODE_ENDPOINTS.get_ptr(endpoint).is_some()
+    if deserves_answer {
+        Verdict::Reject
+    } else {
+        Verdict::Drop
+    }
 }
 
 #[inline(always)]

@@ -12,6 +12,7 @@
     reason = "aya fixes the programs' signatures"
 )]
 
+mod destinations;
 mod devices;
 mod flows;
 mod fragments;

@@ -19,7 +19,7 @@ use crate::net::class::never_public;
 /// Anything wider is a default route in disguise, such as a VPN's two halves.
 const SHORTEST_PREFIX: u8 = 8;
 
-fn trie_key(prefix: IpNet) -> Key<TrieAddress> {
+pub fn trie_key(prefix: IpNet) -> Key<TrieAddress> {
     let (length, data) = TrieAddress::prefix(prefix.network(), prefix.prefix_len());
     Key::new(length, data)
 }
@@ -49,7 +49,8 @@ impl LocalPrefixes {
         // Half the map, since new prefixes go in before old ones come out.
         let limit = MAX_LOCAL_PREFIXES / 2;
         let mut all = prefixes(network, lan);
-        let wanted: HashSet<IpNet> = all.by_ref().take(limit).collect();
+        // Where a network of the host's is a whole private range, the later entry counts.
+        let wanted: HashMap<IpNet, u32> = all.by_ref().take(limit).collect();
         if all.next().is_some() && !std::mem::replace(&mut self.overflowed, true) {
             warn!("more than {limit} local addresses and routes: the rest follow the rules");
         }
@@ -58,11 +59,11 @@ impl LocalPrefixes {
         let own = network.addresses.iter().map(|address| address.own);
         let own = own.filter(|ip| takes_dns && is_routable(ip));
         let for_dns: HashSet<IpNet> = own.map(IpNet::from).collect();
-        for &prefix in &wanted {
+        for (&prefix, &value) in &wanted {
             let value = if for_dns.contains(&prefix) {
                 locality::DIRECT_BUT_FOR_DNS
             } else {
-                locality::DIRECT
+                value
             };
             if self.stored.get(&prefix) != Some(&value) {
                 let inserted = self.map.insert(&trie_key(prefix), value, 0);
@@ -71,14 +72,15 @@ impl LocalPrefixes {
             }
         }
         let map = &mut self.map;
-        self.stored
-            .retain(|prefix, _| wanted.contains(prefix) || map.remove(&trie_key(*prefix)).is_err());
+        self.stored.retain(|prefix, _| {
+            wanted.contains_key(prefix) || map.remove(&trie_key(*prefix)).is_err()
+        });
         Ok(())
     }
 }
 
 /// The most important first.
-fn prefixes(network: &Network, lan: &[&Link]) -> impl Iterator<Item = IpNet> {
+fn prefixes(network: &Network, lan: &[&Link]) -> impl Iterator<Item = (IpNet, u32)> {
     let uplinks: HashSet<u32> = network.uplinks().collect();
     let is_local = move |route: &&Route| {
         let Some(link) = route.link.and_then(|index| network.link_at(index)) else {
@@ -100,7 +102,8 @@ fn prefixes(network: &Network, lan: &[&Link]) -> impl Iterator<Item = IpNet> {
     let learned = own
         .chain(routed)
         .filter(|prefix| prefix.prefix_len() >= SHORTEST_PREFIX);
-    never_public().chain(learned)
+    let private = never_public().map(|prefix| (prefix, locality::PRIVATE));
+    private.chain(learned.map(|prefix| (prefix, locality::DIRECT)))
 }
 
 /// The nodes' addresses and ports: a device with a client of its own is not tunnelled twice.

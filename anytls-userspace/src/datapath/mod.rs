@@ -3,6 +3,7 @@
 
 mod attach;
 mod devices;
+mod fake;
 mod flows;
 mod fragments;
 mod local;
@@ -37,6 +38,7 @@ use tracing::warn;
 
 pub use anytls_common::datapath::Counters;
 pub use devices::{Device, DeviceLink};
+pub use fake::FakePrefixes;
 pub use probe::probe;
 pub use problem::Problem;
 pub use readiness::readable;
@@ -183,7 +185,8 @@ impl Datapath {
         changes
     }
 
-    /// Leaves the host as it was found, except for what upholds `on-failure: block`.
+    /// Leaves the host as it was found, except for what upholds `on-failure: block` and what
+    /// refuses the fake addresses that clients still hold.
     pub async fn stop(&self) {
         if let Err(error) = tasks::blocking(&self.supervisor, Supervisor::stop).await {
             warn!("some kernel state is left; `anytls-gateway cleanup` removes it: {error:#}");

@@ -11,13 +11,14 @@ use super::programs::Object;
 
 const BPFFS: &str = "/sys/fs/bpf";
 const FOLDER: &str = "/sys/fs/bpf/anytls";
-const MAPS: [&str; 8] = [
+const MAPS: [&str; 9] = [
     "anytls_stats",
     "anytls_sessions",
     "anytls_nodes",
     "anytls_datapath",
     "anytls_traffic",
     "anytls_local",
+    "anytls_fake",
     "anytls_tcp",
     "anytls_udp",
 ];

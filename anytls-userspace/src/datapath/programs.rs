@@ -2,8 +2,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
-use anyhow::{Context, Result};
-use aya::maps::{Map, MapError};
+use anyhow::{Context, Result, bail};
+use aya::maps::{Map, MapData, MapError};
 use aya::programs::{Program as Loaded, ProgramError, SkLookup};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
@@ -68,6 +68,15 @@ impl Object {
     pub fn take_map<M: TryFrom<Map, Error = MapError>>(&mut self, name: &str) -> Result<M> {
         let map = self.0.take_map(name).with_context(|| missing(name))?;
         M::try_from(map).with_context(|| format!("map {name}"))
+    }
+
+    /// A second handle on a prefix trie, which stays to be taken.
+    pub fn share_trie<M: TryFrom<Map, Error = MapError>>(&self, name: &str) -> Result<M> {
+        let Map::LpmTrie(map) = self.map(name)? else {
+            bail!("map {name} is no trie");
+        };
+        let map = MapData::from_fd(map.fd().as_fd().try_clone_to_owned()?)?;
+        M::try_from(Map::LpmTrie(map)).with_context(|| format!("map {name}"))
     }
 
     #[cfg(test)]

@@ -7,6 +7,7 @@ use anytls_common::address::Address;
 use anytls_common::rules::{BPF_F_INNER_MAP, Links, MAX_INTERFACE_TAGS, Node, interface_tag};
 use aya::maps::{Array, ArrayOfMaps, HashMap, MapData};
 
+use super::fake::FakePrefixes;
 use super::network::Link;
 use super::programs::Object;
 use super::published::Mirror;
@@ -14,6 +15,7 @@ use super::published::Mirror;
 pub struct RuleMaps {
     pub switch: RuleSwitch,
     pub named: NamedAddresses,
+    pub fake: FakePrefixes,
 }
 
 impl RuleMaps {
@@ -21,6 +23,7 @@ impl RuleMaps {
         Ok(Self {
             switch: RuleSwitch(object.take_map("anytls_rules")?),
             named: NamedAddresses(object.take_map("anytls_named")?),
+            fake: FakePrefixes::new(object)?,
         })
     }
 }

@@ -21,7 +21,7 @@ use super::network::{self, Framing, Link, Network};
 use super::programs::Object;
 use super::rules::InterfaceTags;
 use super::veth::{self, Veth};
-use super::{Problem, pins};
+use super::{Problem, fake, pins};
 use crate::config::{Config, OnFailure};
 
 const ETHERNET_MTU: u32 = 1500;
@@ -226,15 +226,13 @@ impl Supervisor {
 
     pub fn stop(&mut self) -> Result<()> {
         self.alive = None;
-        let on_failure = self
-            .applied
-            .as_ref()
-            .map(|it| it.on_failure)
-            .unwrap_or_default();
-        if on_failure == OnFailure::Direct {
-            return cleanup().map(drop);
-        }
-        info!("proxied traffic stays blocked until the next start or `anytls-gateway cleanup`");
+        let on_failure = self.applied.as_ref().map(|it| it.on_failure);
+        let left = match on_failure.unwrap_or_default() {
+            OnFailure::Block => "proxied traffic stays blocked",
+            OnFailure::Direct if fake::is_in_use(&self.object) => "fake addresses are refused",
+            OnFailure::Direct => return cleanup().map(drop),
+        };
+        info!("{left} until the next start or `anytls-gateway cleanup`");
         veth::remove(&mut self.host)?;
         pins::remove().map(drop)
     }

@@ -14,6 +14,24 @@ pub struct Asker<'a> {
     pub interface: Option<&'a str>,
 }
 
+/// Tells devices apart when a table is shared out among them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum DeviceId {
+    /// Preferred, since one device can have any number of IPv6 addresses.
+    Mac([u8; 6]),
+    Address(IpAddr),
+    /// All that ask through a forwarder on the router.
+    Unknown,
+}
+
+impl DeviceId {
+    pub fn of(asker: Option<&Asker<'_>>) -> Self {
+        asker.map_or(Self::Unknown, |asker| {
+            asker.mac.map_or(Self::Address(asker.address), Self::Mac)
+        })
+    }
+}
+
 /// What is known of a flow. By default, nothing.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Facts<'a> {

@@ -5,6 +5,7 @@ mod dns;
 mod download;
 mod explain;
 mod facts;
+mod fake;
 mod geodata;
 mod kernel;
 mod learned;

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::facts::normal_name;
+use super::fake::FakeAddresses;
 use super::kernel::{Generation, Named};
 use super::learned::Learned;
 use super::rule_set::RuleSet;
@@ -21,6 +22,7 @@ pub struct Router {
     switch: Mutex<Option<RuleSwitch>>,
     /// Held only briefly, since DNS answers wait for it.
     pub(super) names: Mutex<Names>,
+    pub fake: FakeAddresses,
 }
 
 #[derive(Default)]
@@ -60,12 +62,14 @@ impl Router {
             rule_set: Arc::new(rule_set).into(),
             switch: None.into(),
             names: Mutex::default(),
+            fake: FakeAddresses::default(),
         }
     }
 
     /// Takes the kernel's maps, which the next [`Self::prepare`] fills.
     pub fn attach(&self, maps: RuleMaps) {
         *self.switch.lock() = Some(maps.switch);
+        self.fake.attach(maps.fake);
         self.names.lock().kernel = Some(Named::new(maps.named));
     }
 

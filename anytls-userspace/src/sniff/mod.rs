@@ -41,6 +41,13 @@ pub fn stream(bytes: &[u8]) -> Sniffed {
     }
 }
 
+/// Whether `text` is labels of letters, digits, `-` and `_`, with dots between, and no address.
+pub fn is_host_name(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    let is_label = |label: &str| (1..=63).contains(&label.len()) && label.bytes().all(is_allowed);
+    text.len() <= 253 && text.split('.').all(is_label) && text.parse::<IpAddr>().is_err()
+}
+
 /// In lower case, and safe to print. An address is no name.
 fn host_name(bytes: &[u8]) -> Sniffed {
     let bytes = bytes.strip_suffix(b".").unwrap_or(bytes);
