@@ -11,8 +11,8 @@ use tokio::io::unix::AsyncFd;
 use tracing::warn;
 
 use super::Inbound;
-use super::admission::Permit;
 use crate::datapath::readable;
+use crate::net::Permit;
 use crate::net::socket::UNSENT_LIMIT;
 
 /// Keeps a failure that lasts from spinning.

@@ -1,7 +1,6 @@
 //! Takes flows from clients, and gives each to the exit that the rules name.
 
 mod acceptor;
-mod admission;
 mod choice;
 mod client;
 mod dns;
@@ -26,11 +25,11 @@ use crate::config::Config;
 use crate::datapath::{Datapath, Listeners};
 use crate::dns::Dns;
 use crate::flows::Flows;
+pub use crate::net::{Admission, Permit};
 use crate::outbound::Outbounds;
 use crate::route::Router;
 use crate::stats::Counters;
 use acceptor::Acceptor;
-pub use admission::{Admission, Permit};
 pub use dns::DnsListener;
 pub use mixed::MixedPorts;
 

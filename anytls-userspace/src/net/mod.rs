@@ -1,6 +1,7 @@
 //! Addresses, sockets, TLS and HTTP: what any part needs to reach the network.
 
 mod address;
+mod admission;
 pub mod class;
 pub mod dial;
 pub mod http;
@@ -13,6 +14,7 @@ pub mod tls;
 use std::pin::Pin;
 
 pub use address::{Address, HostName};
+pub use admission::{Admission, Permit};
 pub use dial::IpVersion;
 pub use race::race;
 pub use resolver::{DirectResolver, Resolver, SystemResolver};

@@ -1,4 +1,4 @@
-//! Limits on open flows, in all and for each device, so that one device cannot starve the rest.
+//! Limits on flows and queries, in all and for each device, so that one cannot starve the rest.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -15,7 +15,7 @@ struct Counts {
     by_device: HashMap<IpAddr, usize>,
 }
 
-/// One admitted flow.
+/// One admitted flow or query.
 pub struct Permit {
     admission: Admission,
     device: IpAddr,
