@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 
 use super::TIME_LIMIT;
 use super::message::Question;
-use super::upstream::{Failure, Means, Upstreams};
+use super::upstream::{AskOptions, Failure, Upstreams};
 use crate::config::{self, Config, NameServer, Target};
 use crate::net::socket::SocketOptions;
 use crate::net::{BoxFuture, DirectResolver, Resolver, SystemResolver};
@@ -44,7 +44,7 @@ impl Bootstrap {
     pub(super) fn apply(&self, config: &Config) {
         *self.config.lock() = config.dns.clone().into();
         let lan = config.lan.iter().flat_map(|lan| lan.interfaces.clone());
-        self.upstreams.surroundings.set_lan(lan.collect());
+        self.upstreams.host.set_lan(lan.collect());
     }
 
     /// Whether a query for `name` may be one of our own.
@@ -80,7 +80,7 @@ impl Bootstrap {
             self.expect(name);
             return SystemResolver.resolve(name, socket).await;
         }
-        let means = Means {
+        let means = AskOptions {
             socket,
             hosts: &ServerNames(self, socket),
             outbounds: None,

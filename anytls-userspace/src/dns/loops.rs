@@ -12,20 +12,20 @@ use tokio::sync::oneshot;
 
 use super::message::Question;
 
-pub struct Probes {
+pub struct LoopChecks {
     /// Tells our probes from another gateway's.
     prefix: String,
     open: Mutex<HashMap<u64, oneshot::Sender<()>>>,
 }
 
-pub struct Probe<'a> {
+pub struct LoopCheck<'a> {
     pub question: Question,
     pub returned: oneshot::Receiver<()>,
-    probes: &'a Probes,
+    probes: &'a LoopChecks,
     id: u64,
 }
 
-impl Default for Probes {
+impl Default for LoopChecks {
     fn default() -> Self {
         Self {
             prefix: format!("loop-{:08x}-", fastrand::u32(..)),
@@ -34,13 +34,13 @@ impl Default for Probes {
     }
 }
 
-impl Probes {
-    pub fn open(&self, below: &str) -> Option<Probe<'_>> {
+impl LoopChecks {
+    pub fn open(&self, below: &str) -> Option<LoopCheck<'_>> {
         let id = fastrand::u64(..);
         let question = Question::new(&format!("{}{id:x}.{below}", self.prefix), Rtype::A)?;
         let (sender, returned) = oneshot::channel();
         self.open.lock().insert(id, sender);
-        Some(Probe {
+        Some(LoopCheck {
             question,
             returned,
             probes: self,
@@ -63,7 +63,7 @@ impl Probes {
     }
 }
 
-impl Drop for Probe<'_> {
+impl Drop for LoopCheck<'_> {
     fn drop(&mut self) {
         self.probes.open.lock().remove(&self.id);
     }

@@ -4,12 +4,12 @@ mod bootstrap;
 mod cache;
 #[cfg(any(test, fuzzing))]
 pub mod checks;
+mod host;
 mod loops;
 mod merge;
 mod message;
 mod names;
 mod service;
-mod surroundings;
 #[cfg(test)]
 mod tests;
 mod upstream;
@@ -122,13 +122,13 @@ impl Dns {
 
     /// Whether an address is the host's own or on the LAN.
     pub fn is_inside(&self, address: IpAddr) -> bool {
-        let view = self.bootstrap.upstreams.surroundings.view();
+        let view = self.bootstrap.upstreams.host.view();
         view.is_inside(address)
     }
 
     /// Keeps a listener on a public address from serving the internet.
     pub fn serves(&self, client: IpAddr) -> bool {
-        let view = self.bootstrap.upstreams.surroundings.view();
+        let view = self.bootstrap.upstreams.host.view();
         view.is_neighbour(client)
     }
 
@@ -153,7 +153,7 @@ impl Dns {
             Entrance::Listener if self.bootstrap.expects(&name) => {
                 (Target::Direct, Scope::Bootstrap)
             }
-            Entrance::Intercepted if names::is_local(&name) => {
+            Entrance::Intercepted if names::is_local_name(&name) => {
                 (self.exit(&name, client), Scope::Router)
             }
             _ => (self.exit(&name, client), Scope::Usual),
@@ -256,7 +256,7 @@ impl Dns {
         let (service, exit) = (&service, &exit);
         let ask = |question: Question| async move {
             let name = question.name();
-            let scope = if names::is_local(&name) {
+            let scope = if names::is_local_name(&name) {
                 Scope::Router
             } else {
                 Scope::Usual

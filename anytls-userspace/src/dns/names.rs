@@ -15,7 +15,7 @@ const LOCAL_ZONES: [&str; 7] = [
 ];
 
 /// Whether only a resolver at home could know it.
-pub fn is_local(name: &str) -> bool {
+pub fn is_local_name(name: &str) -> bool {
     let is_single_label = !name.is_empty() && !name.contains('.');
     is_single_label
         || LOCAL_ZONES.iter().any(|zone| is_within(name, zone))
@@ -51,7 +51,7 @@ mod tests {
             "a.home.arpa",
             "9.1.168.192.in-addr.arpa",
         ] {
-            assert!(is_local(name), "{name}");
+            assert!(is_local_name(name), "{name}");
         }
         for name in [
             "",
@@ -59,7 +59,7 @@ mod tests {
             "lan.example",
             "192.168.1.9.in-addr.arpa",
         ] {
-            assert!(!is_local(name), "{name}");
+            assert!(!is_local_name(name), "{name}");
         }
         for name in [
             "0.openwrt.pool.ntp.org",

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::bootstrap::ServerNames;
 use super::cache::{Cache, Dated, Key, Scope};
 use super::merge::Merger;
-use super::upstream::{self, Failure, Means};
+use super::upstream::{self, AskOptions, Failure};
 use super::{Dns, TIME_LIMIT, names};
 use crate::config::{DnsService, NameServer, Remote, Target};
 use crate::net::race;
@@ -55,7 +55,7 @@ impl Service {
     }
 
     async fn fetch(&self, dns: &Dns, key: &Key, name: &str) -> Result<Dated, Failure> {
-        let means = Means {
+        let means = AskOptions {
             socket: &self.socket,
             hosts: &ServerNames(&dns.bootstrap, &self.socket),
             outbounds: (key.scope != Scope::Bootstrap).then_some(&dns.outbounds),
@@ -90,7 +90,7 @@ impl Service {
         let mut plan = Vec::new();
         let rule_set = dns.router.rule_set();
         let servers = rule_set.dns_servers(name).unwrap_or_else(|| {
-            if names::is_local(name) {
+            if names::is_local_name(name) {
                 plan.extend(self.at_home(dns, key.scope));
             }
             match key.exit {
@@ -108,7 +108,7 @@ impl Service {
 
     /// Those who may know a local name.
     fn at_home(&self, dns: &Dns, scope: Scope) -> Option<Step> {
-        let view = dns.bootstrap.upstreams.surroundings.view();
+        let view = dns.bootstrap.upstreams.host.view();
         let mut servers = self.config.for_direct().to_vec();
         servers.extend_from_slice(self.config.for_proxied());
         servers.retain(|it| matches!(it, NameServer::Remote(it) if upstream::is_inside(it, &view)));

@@ -10,7 +10,7 @@ use tokio::io::Interest;
 use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 
-use super::{Error, Way, new_id};
+use super::{Error, Path, new_id};
 use crate::config::Remote;
 use crate::dns::message::{Answer, BadAnswer, Question};
 use crate::flow::buffer::with_plain;
@@ -22,16 +22,16 @@ use crate::outbound::Outbounds;
 /// Replies that may wait to be read; only a stray one comes before the answer.
 const MAX_WAITING: usize = 4;
 
-pub async fn ask(remote: &Remote, question: &Question, way: Way<'_>) -> Result<Answer, Error> {
+pub async fn ask(remote: &Remote, question: &Question, way: Path<'_>) -> Result<Answer, Error> {
     let ip = match (remote.ip(), way) {
-        (None, Way::Direct(_, hosts)) => hosts.resolve(&remote.host).await?.first().copied(),
+        (None, Path::Direct(_, hosts)) => hosts.resolve(&remote.host).await?.first().copied(),
         (ip, _) => ip,
     };
     let ip = ip.ok_or_else(|| io::Error::other("its name has no address"))?;
     let server = SocketAddr::new(ip, remote.port);
     match way {
-        Way::Direct(options, _) => directly(server, question, options).await,
-        Way::Through(outbounds, exit) => through(server, question, outbounds, exit.name()).await,
+        Path::Direct(options, _) => directly(server, question, options).await,
+        Path::Through(outbounds, exit) => through(server, question, outbounds, exit.name()).await,
     }
 }
 

@@ -15,9 +15,9 @@ use tracing::warn;
 
 use self::server::Server;
 pub use self::stream::{framed, read_framed};
-use super::loops::Probes;
+use super::host::{HostView, HostWatcher};
+use super::loops::LoopChecks;
 use super::message::{Answer, BadAnswer, Question};
-use super::surroundings::{Surroundings, View};
 use crate::config::{NameServer, Remote, Target};
 use crate::net::socket::SocketOptions;
 use crate::net::{DirectResolver, http, race};
@@ -54,7 +54,7 @@ pub enum Failure {
 
 /// The means of reaching servers.
 #[derive(Clone, Copy)]
-pub struct Means<'a> {
+pub struct AskOptions<'a> {
     pub socket: &'a SocketOptions,
     /// For servers that are given by name.
     pub hosts: &'a dyn DirectResolver,
@@ -63,7 +63,7 @@ pub struct Means<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Way<'a> {
+enum Path<'a> {
     Direct(&'a SocketOptions, &'a dyn DirectResolver),
     Through(&'a Arc<Outbounds>, &'a Target),
 }
@@ -73,8 +73,8 @@ type Seen = (Arc<Remote>, Target);
 
 #[derive(Default)]
 pub struct Upstreams {
-    pub surroundings: Surroundings,
-    pub probes: Probes,
+    pub host: HostWatcher,
+    pub probes: LoopChecks,
     servers: Mutex<HashMap<Seen, Arc<Server>>>,
 }
 
@@ -85,9 +85,9 @@ impl Upstreams {
         question: &Question,
         list: &[NameServer],
         exit: &Target,
-        means: Means<'_>,
+        means: AskOptions<'_>,
     ) -> Result<Answer, Failure> {
-        let view = self.surroundings.view();
+        let view = self.host.view();
         let mut remotes = Vec::new();
         for entry in list {
             match entry {
@@ -110,7 +110,7 @@ impl Upstreams {
         let exit_for = |remote: &Remote| match &remote.via {
             _ if means.outbounds.is_none() => Target::Direct,
             Some(via) => via.clone(),
-            None if is_local(remote, &view) => Target::Direct,
+            None if needs_direct(remote, &view) => Target::Direct,
             None => exit.clone(),
         };
         let servers = remotes.into_iter().map(|it| self.server(it, exit_for(it)));
@@ -130,19 +130,19 @@ impl Upstreams {
         &self,
         server: &Server,
         question: &Question,
-        means: Means<'_>,
-        view: &View,
+        means: AskOptions<'_>,
+        view: &HostView,
     ) -> Result<Answer, Failure> {
         let (remote, exit) = (&server.remote, &server.exit);
         let way = match means.outbounds {
-            Some(outbounds) if *exit != Target::Direct => Way::Through(outbounds, exit),
-            _ if is_inside(remote, view) => Way::Direct(&UNBOUND, means.hosts),
-            _ => Way::Direct(means.socket, means.hosts),
+            Some(outbounds) if *exit != Target::Direct => Path::Through(outbounds, exit),
+            _ if is_inside(remote, view) => Path::Direct(&UNBOUND, means.hosts),
+            _ => Path::Direct(means.socket, means.hosts),
         };
         let outcome = tokio::select! {
             biased;
             outcome = server.ask(question, way) => outcome,
-            () = server.is_loop(question, way, &self.probes), if is_local(remote, view) => {
+            () = server.is_loop(question, way, &self.probes), if needs_direct(remote, view) => {
                 Err(Error::Loop)
             }
         };
@@ -162,22 +162,22 @@ impl Upstreams {
 
     /// Closes idle connections, and forgets the servers that are no longer asked.
     pub fn sweep(&self) {
-        self.surroundings.refresh();
+        self.host.refresh();
         self.servers.lock().retain(|_, server| server.sweep());
     }
 }
 
-fn is_local(remote: &Remote, view: &View) -> bool {
-    &*remote.host == "localhost" || remote.ip().is_some_and(|ip| view.is_local(ip))
+fn needs_direct(remote: &Remote, view: &HostView) -> bool {
+    &*remote.host == "localhost" || remote.ip().is_some_and(|ip| view.needs_direct(ip))
 }
 
-pub fn is_inside(remote: &Remote, view: &View) -> bool {
+pub fn is_inside(remote: &Remote, view: &HostView) -> bool {
     &*remote.host == "localhost" || remote.ip().is_some_and(|ip| view.is_inside(ip))
 }
 
 /// Whether it is beyond the WAN and yet out of any proxy's reach, as a modem is.
-fn would_leak(remote: &Remote, view: &View) -> bool {
-    remote.via.is_none() && is_local(remote, view) && !is_inside(remote, view)
+fn would_leak(remote: &Remote, view: &HostView) -> bool {
+    remote.via.is_none() && needs_direct(remote, view) && !is_inside(remote, view)
 }
 
 /// An id that no one else can predict.

@@ -8,16 +8,16 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::stream::Connections;
-use super::{Error, Way, datagram};
+use super::{Error, Path, datagram};
 use crate::config::{Protocol, Remote, Target};
-use crate::dns::loops::Probes;
+use crate::dns::loops::LoopChecks;
 use crate::dns::message::{Answer, BadAnswer, Question};
 use crate::net::race;
 
 /// How long an unanswered query waits before it is sent again, alongside.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// How long a server is held to be slow, or to be a loop, after the last sign of it.
-const GRUDGE: Duration = Duration::from_mins(1);
+const PENALTY_TIME: Duration = Duration::from_mins(1);
 const PROBE_AFTER: Duration = Duration::from_millis(600);
 const PROBE_AGAIN_AFTER: Duration = Duration::from_millis(20);
 const FORGET_AFTER: Duration = Duration::from_mins(10);
@@ -53,11 +53,11 @@ impl Server {
         }
     }
 
-    pub(super) async fn ask(&self, question: &Question, way: Way<'_>) -> Result<Answer, Error> {
+    pub(super) async fn ask(&self, question: &Question, way: Path<'_>) -> Result<Answer, Error> {
         self.history.lock().asked = Some(Instant::now());
         // A datagram in a tunnel cannot be addressed to a name.
         let takes_datagrams = self.remote.protocol == Protocol::Udp
-            && (matches!(way, Way::Direct(..)) || self.remote.ip().is_some());
+            && (matches!(way, Path::Direct(..)) || self.remote.ip().is_some());
         let attempts: &[_] = if takes_datagrams {
             &[Attempt::Datagram, Attempt::Datagram, Attempt::AnyConnection]
         } else {
@@ -79,7 +79,7 @@ impl Server {
         &self,
         attempt: Attempt,
         question: &Question,
-        way: Way<'_>,
+        way: Path<'_>,
     ) -> Result<Answer, Error> {
         if attempt == Attempt::Datagram {
             match datagram::ask(&self.remote, question, way).await {
@@ -92,8 +92,8 @@ impl Server {
     }
 
     /// Completes if `question`, which is being asked, turns out to come back to us.
-    pub(super) async fn is_loop(&self, question: &Question, way: Way<'_>, probes: &Probes) {
-        let is_suspect = is_within(self.history.lock().looped, GRUDGE);
+    pub(super) async fn is_loop(&self, question: &Question, way: Path<'_>, probes: &LoopChecks) {
+        let is_suspect = is_within(self.history.lock().looped, PENALTY_TIME);
         sleep(if is_suspect {
             PROBE_AGAIN_AFTER
         } else {
@@ -115,7 +115,7 @@ impl Server {
     }
 
     pub fn is_slow(&self) -> bool {
-        is_within(self.history.lock().slow, GRUDGE)
+        is_within(self.history.lock().slow, PENALTY_TIME)
     }
 
     pub fn was_slow(&self) {

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use tokio_rustls::client::TlsStream;
 use tokio_util::either::Either;
 
-use super::{Error, Way, new_id};
+use super::{Error, Path, new_id};
 use crate::config::{Protocol, Remote};
 use crate::dns::message::{Answer, BadAnswer, Question};
 use crate::net::dial::connect_to_any;
@@ -54,7 +54,7 @@ impl Connections {
     pub(super) async fn ask(
         &self,
         question: &Question,
-        way: Way<'_>,
+        way: Path<'_>,
         reuse: bool,
     ) -> Result<Answer, Error> {
         let _slot = self.slots.acquire().await.map_err(io::Error::other)?;
@@ -85,14 +85,14 @@ impl Connections {
         idle.retain(|(since, _)| since.elapsed() < IDLE_LIMIT);
     }
 
-    async fn open(&self, way: Way<'_>) -> Result<Connection, Error> {
+    async fn open(&self, way: Path<'_>) -> Result<Connection, Error> {
         let Remote { host, port, .. } = &*self.remote;
         let stream = match way {
-            Way::Through(outbounds, exit) => {
+            Path::Through(outbounds, exit) => {
                 let address = Address::new(host, *port).ok_or(http::Error::Url)?;
                 outbounds.connect(exit, address).await?
             }
-            Way::Direct(options, hosts) => {
+            Path::Direct(options, hosts) => {
                 let addresses = match self.remote.ip() {
                     Some(ip) => vec![ip],
                     None => hosts.resolve(host).await?,

@@ -23,21 +23,21 @@ const RESOLVER_FILES: [&str; 3] = [
 const MAX_SYSTEM_SERVERS: usize = 4;
 
 #[derive(Default)]
-pub struct Surroundings(Arc<Mutex<State>>);
+pub struct HostWatcher(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
     lan: Vec<String>,
-    last: Option<(Instant, Arc<View>)>,
+    last: Option<(Instant, Arc<HostView>)>,
 }
 
-pub struct View {
+pub struct HostView {
     /// Each of the host's addresses with its prefix, and whether it is on the LAN.
     subnets: Vec<(IpNet, bool)>,
     pub system_servers: Vec<Arc<Remote>>,
 }
 
-impl Surroundings {
+impl HostWatcher {
     pub fn set_lan(&self, lan: Vec<String>) {
         let mut state = self.0.lock();
         if state.lan != lan {
@@ -45,10 +45,10 @@ impl Surroundings {
         }
     }
 
-    pub fn view(&self) -> Arc<View> {
+    pub fn view(&self) -> Arc<HostView> {
         self.refresh();
         let State { lan, last } = &mut *self.0.lock();
-        let (_, view) = last.get_or_insert_with(|| (Instant::now(), View::take(lan).into()));
+        let (_, view) = last.get_or_insert_with(|| (Instant::now(), HostView::take(lan).into()));
         view.clone()
     }
 
@@ -61,7 +61,7 @@ impl Surroundings {
         *taken = Instant::now();
         let (state, lan) = (self.0.clone(), lan.clone());
         tokio::task::spawn_blocking(move || {
-            let view = View::take(&lan);
+            let view = HostView::take(&lan);
             let mut state = state.lock();
             if state.lan == lan {
                 state.last = Some((Instant::now(), view.into()));
@@ -70,7 +70,7 @@ impl Surroundings {
     }
 }
 
-impl View {
+impl HostView {
     fn take(lan: &[String]) -> Self {
         let subnets = getifaddrs().into_iter().flatten().filter_map(|it| {
             let subnet = IpNet::with_netmask(ip(&it.address?)?, ip(&it.netmask?)?).ok()?;
@@ -85,7 +85,7 @@ impl View {
     }
 
     /// Whether no proxy could reach it: it is private, ours, or on the LAN.
-    pub fn is_local(&self, address: IpAddr) -> bool {
+    pub fn needs_direct(&self, address: IpAddr) -> bool {
         is_private(address) || self.is_inside(address)
     }
 
