@@ -9,6 +9,7 @@
 #[path = "../../anytls-userspace/src/dns"]
 mod dns {
     pub mod checks;
+    #[expect(unused_imports, reason = "the rest of the resolver is left out")]
     mod message;
 }
 #[path = "../../anytls-userspace/src/net"]

@@ -16,9 +16,10 @@ use crate::daemon::Setup;
 use crate::datapath::{self, Problem};
 use crate::dns::Bootstrap;
 use crate::flow::Error;
-use crate::net::Resolver;
 use crate::net::tls::Trust;
+use crate::net::{Resolver, SystemResolver};
 use crate::outbound::{Step, examine};
+use crate::route::Router;
 use crate::text::Printable;
 
 /// The start of 2026, before this program was written. A router with no battery boots earlier.
@@ -97,10 +98,10 @@ pub fn run(out: &mut impl Write, options: &Options) -> Result<ExitCode> {
     let setup = Setup::load(&options.config.path);
     report(check_system(&setup))?;
     let turns = Arc::new(Semaphore::new(NODES_AT_ONCE));
-    let resolver =
-        (setup.as_ref()).map_or_else(|_| Arc::default(), |it| Bootstrap::new(&it.config));
+    let mut resolver: Arc<dyn Resolver> = Arc::new(SystemResolver);
     let mut nodes = Vec::new();
     if let Ok(setup) = setup {
+        resolver = Bootstrap::new(&setup.config, Router::new(setup.rule_set).into());
         nodes.extend(setup.config.nodes.into_iter().map(Arc::new));
         for (name, listed) in setup.providers.iter() {
             report(vec![check_provider(name, listed.len())])?;

@@ -30,7 +30,6 @@ pub enum Host {
 
 impl Hosts {
     /// What a name in lower case stands for. An alias leads to a name that is not listed here.
-    #[allow(dead_code, reason = "the resolver is about to use it")]
     pub fn get(&self, name: &str) -> Option<&Host> {
         self.chain(name).take(MAX_ALIASES + 1).last()
     }

@@ -32,12 +32,13 @@ mod tests;
 
 pub use condition::{Condition, End, Network, parse_mac};
 pub use controller::Controller;
-pub use dns::{Dns, DnsService};
+pub use dns::{Dns, DnsService, FakeIp};
 pub use dns_policy::{DnsEffect, DnsPolicy};
 pub use filter::Filter;
 pub use geodata::{GeoKind, GeoSource, Geodata};
 pub use groups::{Balance, Group, Strategy};
 pub use health_check::{HealthCheck, Page};
+pub use hosts::Host;
 pub use lan::Lan;
 #[cfg(test)]
 pub use load::parse;

@@ -68,7 +68,8 @@ impl Gateway {
     ) -> Result<(Self, Inbox)> {
         let config = &setup.config;
         let counters = Arc::new(Counters::default());
-        let bootstrap = Bootstrap::new(config);
+        let router = Arc::new(Router::new(setup.rule_set.clone()));
+        let bootstrap = Bootstrap::new(config, router.clone());
         let state_file = config_path.with_file_name(STATE_FILE);
         let exits = Arc::new(Exits::new(counters.clone(), bootstrap.clone(), state_file));
         let outbounds = Arc::new(Outbounds::new(
@@ -76,7 +77,6 @@ impl Gateway {
             counters.clone(),
             bootstrap.clone(),
         ));
-        let router = Arc::new(Router::new(setup.rule_set.clone()));
         let names = NameKeeper::restore(router.clone(), socket_path);
         let (mut datapath, mut listeners) = (None, None);
         if config.lan.is_some() {
@@ -84,7 +84,7 @@ impl Gateway {
             router.attach(rule_maps);
             (datapath, listeners) = (Some(Arc::new(loaded)), Some(sockets));
         }
-        let dns = Dns::new(config, bootstrap, outbounds.clone(), router.clone());
+        let dns = Dns::new(config, bootstrap, outbounds.clone());
         let inbound = Arc::new(Inbound::new(
             config,
             router.clone(),

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,46 +11,110 @@ use domain::base::iana::Rtype;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::TIME_LIMIT;
+use super::host;
 use super::message::Question;
-use super::upstream::{AskOptions, Failure, Upstreams};
-use crate::config::{self, Config, NameServer, Target};
+use super::upstream::{AskOptions, Failure, TIME_LIMIT, Upstreams};
+use crate::config::{self, Config, Host, NameServer, Target};
 use crate::net::socket::SocketOptions;
-use crate::net::{BoxFuture, DirectResolver, Resolver, SystemResolver};
+use crate::net::{BoxFuture, DirectResolver, Resolver, SystemResolver, race};
+use crate::route::Router;
 
-/// How long a name that went to the system's resolver is expected back.
+/// How long a name that we look up is expected to come back through a forwarder.
 const RETURN_TIME: Duration = Duration::from_secs(10);
 /// How long addresses of one family wait for the other's, which some servers never answer.
 const OTHER_FAMILY: Duration = Duration::from_millis(400);
+/// How long `nameserver` is asked about a node before `default-nameserver` is asked too.
+const HEAD_START: Duration = Duration::from_millis(1500);
+const SERVER_ADDRESS_TIME: Duration = Duration::from_mins(10);
 
-#[derive(Default)]
 pub struct Bootstrap {
     pub(super) upstreams: Upstreams,
+    pub(super) router: Arc<Router>,
     config: Mutex<Arc<config::Dns>>,
-    /// The system's resolver may forward to us, and these must not then wait for the tunnel.
-    with_system: Mutex<HashMap<String, Instant>>,
+    /// A resolver on the router may forward to us, and these must not then wait for the tunnel.
+    expected: Mutex<HashMap<String, Instant>>,
+    /// One address of each DNS server whose exit the rules choose.
+    server_addresses: Mutex<HashMap<String, (IpAddr, Instant)>>,
 }
 
 /// Looks up the names of DNS servers.
 pub(super) struct ServerNames<'a>(pub &'a Bootstrap, pub &'a SocketOptions);
 
 impl Bootstrap {
-    pub fn new(config: &Config) -> Arc<Self> {
-        let bootstrap = Arc::<Self>::default();
+    pub fn new(config: &Config, router: Arc<Router>) -> Arc<Self> {
+        let bootstrap = Arc::new(Self {
+            upstreams: Upstreams::default(),
+            router,
+            config: Mutex::default(),
+            expected: Mutex::default(),
+            server_addresses: Mutex::default(),
+        });
         bootstrap.apply(config);
         bootstrap
     }
 
     pub(super) fn apply(&self, config: &Config) {
         *self.config.lock() = config.dns.clone().into();
+        self.server_addresses.lock().clear();
         let lan = config.lan.iter().flat_map(|lan| lan.interfaces.clone());
-        self.upstreams.host.set_lan(lan.collect());
+        self.upstreams.host.apply(host::Settings {
+            lan: lan.collect(),
+            reads_hosts_file: (config.dns.service.as_ref()).is_some_and(|it| it.use_system_hosts),
+        });
+    }
+
+    /// What `hosts`, or else the system's file, says of a name in lower case. Never [`Host::Lan`].
+    pub(super) fn host(&self, name: &str) -> Option<Host> {
+        let listed = self.config.lock().hosts.get(name).cloned();
+        let view = self.upstreams.host.view();
+        let in_file = |name: &str| Some(Host::Addresses(view.listed_addresses(name)?.into()));
+        match listed {
+            Some(Host::Lan) => Some(Host::Addresses(view.lan_addresses().collect())),
+            Some(Host::Alias(alias)) => in_file(&alias).or(Some(Host::Alias(alias))),
+            Some(addresses) => Some(addresses),
+            None => in_file(name),
+        }
+    }
+
+    /// A name's addresses from `hosts`. Without any, `find` gets the name, or its alias.
+    pub(super) async fn hosts_or<F>(
+        &self,
+        name: &str,
+        find: impl FnOnce(String) -> F,
+    ) -> io::Result<Vec<IpAddr>>
+    where
+        F: Future<Output = io::Result<Vec<IpAddr>>>,
+    {
+        let name = name.trim_end_matches('.').to_ascii_lowercase();
+        match self.host(&name) {
+            Some(Host::Addresses(addresses)) => Ok(addresses.into()),
+            Some(Host::Alias(alias)) => find(alias.into()).await,
+            _ => find(name).await,
+        }
+    }
+
+    /// An address of a DNS server, for the rules to judge.
+    pub(super) async fn server_address(
+        &self,
+        name: &str,
+        socket: &SocketOptions,
+    ) -> Option<IpAddr> {
+        let known = self.server_addresses.lock().get(name).copied();
+        if let Some((address, _)) = known.filter(|it| it.1.elapsed() < SERVER_ADDRESS_TIME) {
+            return Some(address);
+        }
+        let names = ServerNames(self, socket);
+        let found = timeout(HEAD_START, names.resolve(name)).await;
+        let found = found.ok().and_then(|it| it.ok()?.first().copied());
+        let address = found.or(known.map(|(address, _)| address))?;
+        (self.server_addresses.lock()).insert(name.into(), (address, Instant::now()));
+        Some(address)
     }
 
     /// Whether a query for `name` may be one of our own.
     pub(super) fn expects(&self, name: &str) -> bool {
-        let with_system = self.with_system.lock();
-        with_system
+        let expected = self.expected.lock();
+        expected
             .get(name)
             .is_some_and(|it| it.elapsed() < RETURN_TIME)
     }
@@ -70,37 +134,54 @@ impl Bootstrap {
         addressed.cloned().chain([NameServer::System]).collect()
     }
 
+    /// As in mihomo, a node's name goes to `nameserver` unless there are servers just for nodes.
+    async fn look_up_node(&self, name: String, socket: &SocketOptions) -> io::Result<Vec<IpAddr>> {
+        let (config, rule_set) = (self.config.lock().clone(), self.router.rule_set());
+        let own = rule_set.node_servers(&name).unwrap_or(&config.for_nodes);
+        if !own.is_empty() {
+            return self.look_up(&name, own, socket).await;
+        }
+        let mut lists = vec![&config.bootstrap[..]];
+        if let Some(service) = config.service.as_ref().filter(|it| it.is_enhanced) {
+            lists.insert(0, rule_set.dns_servers(&name).unwrap_or(&service.general));
+        }
+        let start = |index: usize| Box::pin(self.look_up(&name, lists[index], socket)) as _;
+        let found = race(lists.len(), HEAD_START, start).await;
+        Ok(found.ok_or(io::ErrorKind::NotFound)??.1)
+    }
+
+    /// With no `servers`, asks the system's resolver.
     async fn look_up(
         &self,
         name: &str,
         servers: &[NameServer],
         socket: &SocketOptions,
     ) -> io::Result<Vec<IpAddr>> {
+        self.expect(name);
         if servers.is_empty() || name == "localhost" {
-            self.expect(name);
             return SystemResolver.resolve(name, socket).await;
         }
-        let means = AskOptions {
+        let options = AskOptions {
             socket,
-            hosts: &ServerNames(self, socket),
+            server_names: &ServerNames(self, socket),
             outbounds: None,
+            device: Ipv4Addr::UNSPECIFIED.into(),
         };
         let ask = |question: Question| async move {
             let asked = self
                 .upstreams
-                .ask(&question, servers, &Target::Direct, means);
+                .ask(&question, servers, &Target::Direct, options);
             let answer = timeout(TIME_LIMIT, asked).await;
             let answer = answer.map_err(|_| Failure::Broken("no DNS server answered".into()));
-            Ok(answer??.addresses.into())
+            Ok(answer??.0.addresses.into())
         };
         both_families(name, ask).await
     }
 
     fn expect(&self, name: &str) {
-        let mut with_system = self.with_system.lock();
-        with_system.retain(|_, since| since.elapsed() < RETURN_TIME);
-        let name = name.trim_end_matches('.').to_ascii_lowercase();
-        with_system.insert(name, Instant::now());
+        let mut expected = self.expected.lock();
+        expected.retain(|_, since| since.elapsed() < RETURN_TIME);
+        expected.insert(name.into(), Instant::now());
     }
 }
 
@@ -110,22 +191,17 @@ impl Resolver for Bootstrap {
         host: &'a str,
         socket: &'a SocketOptions,
     ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
-        Box::pin(async move {
-            let config = self.config.lock().clone();
-            let own = Some(&config.for_nodes).filter(|servers| !servers.is_empty());
-            self.look_up(host, own.unwrap_or(&config.bootstrap), socket)
-                .await
-        })
+        Box::pin(self.hosts_or(host, move |name| self.look_up_node(name, socket)))
     }
 }
 
 impl DirectResolver for ServerNames<'_> {
     fn resolve<'a>(&'a self, name: &'a str) -> BoxFuture<'a, io::Result<Vec<IpAddr>>> {
-        let Self(bootstrap, socket) = self;
-        Box::pin(async move {
+        let Self(bootstrap, socket) = *self;
+        Box::pin(bootstrap.hosts_or(name, move |name| async move {
             let config = bootstrap.config.lock().clone();
-            bootstrap.look_up(name, &config.bootstrap, socket).await
-        })
+            bootstrap.look_up(&name, &config.bootstrap, socket).await
+        }))
     }
 }
 

@@ -28,12 +28,28 @@ pub enum Scope {
     Router,
     /// Our own lookup, on its way back through the system's resolver.
     Bootstrap,
+    /// `nameserver-policy`, else `nameserver`, whatever the name's exit.
+    Home,
+    Fallback,
+    /// `direct-nameserver`, whatever `nameserver-policy` says.
+    Direct,
+    /// As usual, less the servers that would be asked directly.
+    NodeOnly,
+}
+
+/// The exit through which a server is asked, and the node to which that leads at the time.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub exit: Target,
+    pub node: Option<Target>,
 }
 
 #[derive(Clone)]
 pub struct Dated {
     pub answer: Arc<Answer>,
-    received: Instant,
+    /// `None` if it came directly.
+    pub source: Option<Arc<Source>>,
+    pub received: Instant,
 }
 
 /// When `recent` is half the limit it becomes `earlier`, and what was not used again is gone.
@@ -49,6 +65,7 @@ impl Dated {
     pub fn now(answer: Answer) -> Self {
         Self {
             answer: answer.into(),
+            source: None,
             received: Instant::now(),
         }
     }

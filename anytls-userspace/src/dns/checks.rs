@@ -1,5 +1,6 @@
 //! What must hold for any DNS message. The property tests and the fuzzers share this.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::message::{Answer, Carrier, Query, refusal};
@@ -34,11 +35,16 @@ pub fn message(input: &[u8]) {
                 <= 512
         );
         let reply = query.reply(&answer, Duration::from_secs(1), Carrier::Stream);
-        assert!(reply.len() <= input.len() && reply.starts_with(&id.to_be_bytes()));
-        // A name may point into bytes that a reply changes, such as a TTL.
-        if let Ok(again) = Answer::parse(question, id, &reply) {
-            assert_eq!(again.addresses, answer.addresses);
-            assert!(again.ttl <= answer.ttl);
-        }
+        assert!(reply.starts_with(&id.to_be_bytes()));
+        let again = Answer::parse(question, id, &reply).expect("our own reply");
+        assert_eq!(again.addresses, answer.addresses);
+        assert!(again.ttl <= answer.ttl);
+        assert!(
+            answer
+                .without_ipv6(question)
+                .addresses
+                .iter()
+                .all(IpAddr::is_ipv4)
+        );
     }
 }

@@ -1,8 +1,9 @@
 //! Finds out whether a server forwards queries back to us.
 //!
-//! The query itself proves nothing: forwarders drop EDNS options, and hold back a question that
-//! they are already asking. So a server that is slow to answer is asked for a name that only we
-//! can have made up, below the slow one so that it takes the same way.
+//! Seeing the same question arrive proves nothing, since a client may be asking it too, and
+//! forwarders drop any EDNS option that would mark it as ours. So a server that is slow to answer
+//! is asked for a random name below the slow one, which it forwards in the same way. If that name
+//! reaches us, there is a loop.
 
 use std::collections::HashMap;
 
@@ -13,7 +14,7 @@ use tokio::sync::oneshot;
 use super::message::Question;
 
 pub struct LoopChecks {
-    /// Tells our probes from another gateway's.
+    /// Tells our checks from another gateway's.
     prefix: String,
     open: Mutex<HashMap<u64, oneshot::Sender<()>>>,
 }
@@ -21,7 +22,7 @@ pub struct LoopChecks {
 pub struct LoopCheck<'a> {
     pub question: Question,
     pub returned: oneshot::Receiver<()>,
-    probes: &'a LoopChecks,
+    checks: &'a LoopChecks,
     id: u64,
 }
 
@@ -43,12 +44,12 @@ impl LoopChecks {
         Some(LoopCheck {
             question,
             returned,
-            probes: self,
+            checks: self,
             id,
         })
     }
 
-    /// Whether `name` is a probe of ours, which has then come back.
+    /// Whether `name` is a check of ours, which has then come back.
     pub fn catch(&self, name: &str) -> bool {
         let Some(rest) = name.strip_prefix(&self.prefix) else {
             return false;
@@ -65,6 +66,6 @@ impl LoopChecks {
 
 impl Drop for LoopCheck<'_> {
     fn drop(&mut self) {
-        self.probes.open.lock().remove(&self.id);
+        self.checks.open.lock().remove(&self.id);
     }
 }

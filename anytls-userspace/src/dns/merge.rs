@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 pub struct Merger<K, V> {
-    limit: usize,
     in_flight: Mutex<HashMap<K, Shared<V>>>,
 }
 
@@ -19,27 +18,25 @@ struct Shared<V> {
 
 struct Caller<'a, K: Eq + Hash, V>(&'a Merger<K, V>, &'a K);
 
-impl<K: Clone + Eq + Hash, V: Clone> Merger<K, V> {
-    pub fn new(limit: usize) -> Self {
+impl<K, V> Default for Merger<K, V> {
+    fn default() -> Self {
         Self {
-            limit,
             in_flight: Mutex::default(),
         }
     }
+}
 
+impl<K: Clone + Eq + Hash, V: Clone> Merger<K, V> {
     /// Runs `work`, unless another caller's for the same key completes first. If that caller
-    /// leaves, the next takes over. `None` if too many keys are in flight.
-    pub async fn run<F: Future<Output = V>>(&self, key: &K, work: impl FnOnce() -> F) -> Option<V> {
-        let result = self.join(key)?;
+    /// leaves, the next takes over.
+    pub async fn run<F: Future<Output = V>>(&self, key: &K, work: impl FnOnce() -> F) -> V {
+        let result = self.join(key);
         let _caller = Caller(self, key);
-        Some(result.get_or_init(work).await.clone())
+        result.get_or_init(work).await.clone()
     }
 
-    fn join(&self, key: &K) -> Option<Arc<OnceCell<V>>> {
+    fn join(&self, key: &K) -> Arc<OnceCell<V>> {
         let mut in_flight = self.in_flight.lock();
-        if in_flight.len() >= self.limit && !in_flight.contains_key(key) {
-            return None;
-        }
         let shared = in_flight.entry(key.clone()).or_insert_with(|| Shared {
             result: Arc::default(),
             callers: 0,
@@ -48,7 +45,7 @@ impl<K: Clone + Eq + Hash, V: Clone> Merger<K, V> {
             shared.result = Arc::default();
         }
         shared.callers += 1;
-        Some(shared.result.clone())
+        shared.result.clone()
     }
 }
 
@@ -76,7 +73,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn callers_share_work_and_take_it_over() {
-        let merger = Merger::new(1);
+        let merger = Merger::default();
         let call = |key: &'static u8, value: u8| {
             merger.run(key, move || async move {
                 sleep(Duration::from_secs(2)).await;
@@ -84,11 +81,11 @@ mod tests {
             })
         };
         let results = tokio::join!(biased; call(&0, 1), call(&0, 2), call(&9, 3));
-        assert_eq!(results, (Some(1), Some(1), None));
+        assert_eq!(results, (1, 1, 3));
 
         let impatient = timeout(Duration::from_secs(1), call(&0, 4));
         let (left, stayed) = tokio::join!(biased; impatient, call(&0, 5));
-        assert_eq!((left.ok(), stayed), (None, Some(5)));
+        assert_eq!((left.ok(), stayed), (None, 5));
         assert!(merger.in_flight.lock().is_empty());
     }
 }

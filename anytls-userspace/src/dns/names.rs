@@ -1,6 +1,6 @@
 //! Kinds of name that are not resolved like the rest.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::net::class::is_private;
 
@@ -19,7 +19,7 @@ pub fn is_local_name(name: &str) -> bool {
     let is_single_label = !name.is_empty() && !name.contains('.');
     is_single_label
         || LOCAL_ZONES.iter().any(|zone| is_within(name, zone))
-        || reversed_address(name).is_some_and(|address| is_private(address.into()))
+        || reversed_address(name).is_some_and(|it| it.is_ipv4() && is_private(it))
 }
 
 /// Whether it looks like a time server's: `0.openwrt.pool.ntp.org`, `ntp1.example.org`.
@@ -34,9 +34,20 @@ fn is_within(name: &str, zone: &str) -> bool {
     rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
-fn reversed_address(name: &str) -> Option<Ipv4Addr> {
-    let reversed: Ipv4Addr = name.strip_suffix(".in-addr.arpa")?.parse().ok()?;
-    Some(reversed.to_bits().swap_bytes().into())
+/// The address that a reverse lookup asks about.
+pub fn reversed_address(name: &str) -> Option<IpAddr> {
+    if let Some(reversed) = name.strip_suffix(".in-addr.arpa") {
+        let reversed: Ipv4Addr = reversed.parse().ok()?;
+        return Some(Ipv4Addr::from_bits(reversed.to_bits().swap_bytes()).into());
+    }
+    let digits = name.strip_suffix(".ip6.arpa").filter(|it| it.len() == 63)?;
+    let bits = digits.rsplit('.').try_fold(0, |bits: u128, digit| {
+        let value = u8::from_str_radix(digit, 16)
+            .ok()
+            .filter(|_| digit.len() == 1)?;
+        Some(bits << 4 | u128::from(value))
+    });
+    Some(Ipv6Addr::from_bits(bits?).into())
 }
 
 #[cfg(test)]

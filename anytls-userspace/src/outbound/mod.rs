@@ -40,7 +40,6 @@ pub use provider::Provider;
 pub use providers::Providers;
 pub use refusal::Refusal;
 pub use relay::Outbounds;
-pub use stream::Stream;
 pub use test::{TestOptions, TestResult};
 pub use tunnel::Tunnel;
 

@@ -56,6 +56,16 @@ impl Outbounds {
         self.exits.shortcut(target.name()).unwrap_or(target)
     }
 
+    /// The node or built-in target to which `target` leads right now.
+    pub fn end_of(&self, target: &Target) -> Option<Target> {
+        Some(
+            match self.exits.get(target.name())?.end(&self.exits.context)? {
+                Exit::BuiltIn(end) => end,
+                node => Target::Proxy(node.name().into()),
+            },
+        )
+    }
+
     /// Carries a flow through the exit called `name`, until it ends. `names` looks up its
     /// destination if it turns out to go direct.
     pub async fn relay(

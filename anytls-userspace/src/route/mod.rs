@@ -19,6 +19,7 @@ mod sets;
 #[cfg(test)]
 mod tests;
 
+pub use dns::NameVerdict;
 pub use explain::{Decider, ExplainRequest, Explanation};
 pub use facts::Asker;
 pub use router::Router;

@@ -10,7 +10,8 @@ use tokio::io::Interest;
 use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 
-use super::{Error, Path, new_id};
+use super::error::Error;
+use super::path::Path;
 use crate::config::Remote;
 use crate::dns::message::{Answer, BadAnswer, Question};
 use crate::flow::buffer::with_plain;
@@ -22,14 +23,14 @@ use crate::outbound::Outbounds;
 /// Replies that may wait to be read; only a stray one comes before the answer.
 const MAX_WAITING: usize = 4;
 
-pub async fn ask(remote: &Remote, question: &Question, way: Path<'_>) -> Result<Answer, Error> {
-    let ip = match (remote.ip(), way) {
-        (None, Path::Direct(_, hosts)) => hosts.resolve(&remote.host).await?.first().copied(),
+pub async fn ask(remote: &Remote, question: &Question, path: Path<'_>) -> Result<Answer, Error> {
+    let ip = match (remote.ip(), path) {
+        (None, Path::Direct(_, names)) => names.resolve(&remote.host).await?.first().copied(),
         (ip, _) => ip,
     };
     let ip = ip.ok_or_else(|| io::Error::other("its name has no address"))?;
     let server = SocketAddr::new(ip, remote.port);
-    match way {
+    match path {
         Path::Direct(options, _) => directly(server, question, options).await,
         Path::Through(outbounds, exit) => through(server, question, outbounds, exit.name()).await,
     }
@@ -126,4 +127,11 @@ impl DatagramEndpoint for Exchange {
     fn is_repeatable(&self, _: u16, _: &[u8]) -> bool {
         true
     }
+}
+
+/// An id that no one else can predict.
+fn new_id() -> io::Result<u16> {
+    let random = ring::rand::generate(&ring::rand::SystemRandom::new());
+    let random = random.map_err(|_| io::Error::other("the system has no randomness"))?;
+    Ok(u16::from_be_bytes(random.expose()))
 }

@@ -1,31 +1,38 @@
 //! One server as seen through one exit.
 
 use std::future::pending;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use domain::base::iana::Rcode;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::stream::Connections;
-use super::{Error, Path, datagram};
-use crate::config::{Protocol, Remote, Target};
+use super::connection::RETRY_AFTER;
+use super::datagram;
+use super::error::Error;
+use super::path::Path;
+use super::streams::Streams;
+use crate::config::{Protocol, Remote};
+use crate::dns::cache::Source;
 use crate::dns::loops::LoopChecks;
 use crate::dns::message::{Answer, BadAnswer, Question};
 use crate::net::race;
 
-/// How long an unanswered query waits before it is sent again, alongside.
-const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// How long a server is held to be slow, or to be a loop, after the last sign of it.
+/// A query over UDP is sent this often, and then over TCP.
+const DATAGRAMS: usize = 2;
+/// How long a server counts as slow, or as a loop, after the last sign of it.
 const PENALTY_TIME: Duration = Duration::from_mins(1);
-const PROBE_AFTER: Duration = Duration::from_millis(600);
-const PROBE_AGAIN_AFTER: Duration = Duration::from_millis(20);
+const LOOP_CHECK_AFTER: Duration = Duration::from_millis(600);
+/// For a server that has lately been a loop.
+const LOOP_RECHECK_AFTER: Duration = Duration::from_millis(20);
 const FORGET_AFTER: Duration = Duration::from_mins(10);
 
 pub struct Server {
     pub remote: Arc<Remote>,
-    pub exit: Target,
-    connections: Connections,
+    pub source: Arc<Source>,
+    streams: Streams,
     history: Mutex<History>,
 }
 
@@ -36,36 +43,42 @@ struct History {
     looped: Option<Instant>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Attempt {
-    Datagram,
-    AnyConnection,
-    NewConnection,
-}
-
 impl Server {
-    pub fn new(remote: Arc<Remote>, exit: Target) -> Self {
+    pub fn new(remote: Arc<Remote>, source: Source) -> Self {
         Self {
-            connections: Connections::new(remote.clone()),
+            streams: Streams::new(remote.clone()),
             remote,
-            exit,
+            source: source.into(),
             history: Mutex::default(),
         }
     }
 
-    pub(super) async fn ask(&self, question: &Question, way: Path<'_>) -> Result<Answer, Error> {
+    pub async fn ask(
+        &self,
+        question: &Question,
+        device: IpAddr,
+        path: Path<'_>,
+    ) -> Result<Answer, Error> {
         self.history.lock().asked = Some(Instant::now());
-        // A datagram in a tunnel cannot be addressed to a name.
+        if self
+            .remote
+            .disabled_types
+            .contains(&question.kind().to_int())
+        {
+            return Ok(Answer::empty(question, Rcode::NOERROR));
+        }
+        let located = self.remote.client_subnet.map(|it| question.with_subnet(it));
+        let question = located.as_ref().unwrap_or(question);
+        // Through a node, a server that is given by name is asked over TCP.
         let takes_datagrams = self.remote.protocol == Protocol::Udp
-            && (matches!(way, Path::Direct(..)) || self.remote.ip().is_some());
-        let attempts: &[_] = if takes_datagrams {
-            &[Attempt::Datagram, Attempt::Datagram, Attempt::AnyConnection]
-        } else {
-            &[Attempt::AnyConnection, Attempt::NewConnection]
-        };
-        let asked = race(attempts.len(), RETRY_AFTER, |index| {
+            && (matches!(path, Path::Direct(..)) || self.remote.ip().is_some());
+        let datagrams = if takes_datagrams { DATAGRAMS } else { 0 };
+        let asked = race(datagrams + 1, RETRY_AFTER, |attempt| {
             Box::pin(async move {
-                match self.attempt(attempts[index], question, way).await {
+                match self
+                    .attempt(attempt < datagrams, question, device, path)
+                    .await
+                {
                     // The server has spoken, so asking again is pointless.
                     declined @ Err(Error::Answer(BadAnswer::Failure(_))) => Ok(declined),
                     outcome => outcome.map(Ok),
@@ -77,34 +90,40 @@ impl Server {
 
     async fn attempt(
         &self,
-        attempt: Attempt,
+        is_datagram: bool,
         question: &Question,
-        way: Path<'_>,
+        device: IpAddr,
+        path: Path<'_>,
     ) -> Result<Answer, Error> {
-        if attempt == Attempt::Datagram {
-            match datagram::ask(&self.remote, question, way).await {
+        if is_datagram {
+            match datagram::ask(&self.remote, question, path).await {
                 Err(Error::Answer(BadAnswer::Truncated)) => {}
                 outcome => return outcome,
             }
         }
-        let reuse = attempt != Attempt::NewConnection;
-        Box::pin(self.connections.ask(question, way, reuse)).await
+        Box::pin(self.streams.ask(question, device, &path)).await
     }
 
     /// Completes if `question`, which is being asked, turns out to come back to us.
-    pub(super) async fn is_loop(&self, question: &Question, way: Path<'_>, probes: &LoopChecks) {
+    pub async fn is_loop(
+        &self,
+        question: &Question,
+        device: IpAddr,
+        path: Path<'_>,
+        checks: &LoopChecks,
+    ) {
         let is_suspect = is_within(self.history.lock().looped, PENALTY_TIME);
         sleep(if is_suspect {
-            PROBE_AGAIN_AFTER
+            LOOP_RECHECK_AFTER
         } else {
-            PROBE_AFTER
+            LOOP_CHECK_AFTER
         })
         .await;
-        if let Some(mut probe) = probes.open(&question.name()) {
+        if let Some(mut check) = checks.open(&question.name()) {
             let has_returned = tokio::select! {
                 biased;
-                returned = &mut probe.returned => returned.is_ok(),
-                _ = Box::pin(self.ask(&probe.question, way)) => false,
+                returned = &mut check.returned => returned.is_ok(),
+                _ = Box::pin(self.ask(&check.question, device, path)) => false,
             };
             if has_returned {
                 self.history.lock().looped = Some(Instant::now());
@@ -118,13 +137,13 @@ impl Server {
         is_within(self.history.lock().slow, PENALTY_TIME)
     }
 
-    pub fn was_slow(&self) {
+    pub fn mark_slow(&self) {
         self.history.lock().slow = Some(Instant::now());
     }
 
     /// Returns whether it is still worth keeping.
     pub fn sweep(&self) -> bool {
-        self.connections.sweep();
+        self.streams.sweep();
         is_within(self.history.lock().asked, FORGET_AFTER)
     }
 }
