@@ -1,11 +1,7 @@
 //! Regular expressions over node names: `filter`, `exclude-filter` and renaming.
 
-use regress::Regex;
-
-use super::Error;
-use super::reader::{Table, Value};
-
-const MAX_PATTERN: usize = 4096;
+use super::reader::{Error, Table, Value};
+use super::regex::Regex;
 
 /// Keeps the patterns as text, which compares and takes little room.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,8 +10,7 @@ pub struct Filter {
     exclude: Vec<Pattern>,
 }
 
-/// A valid expression. Filters written for mihomo are full of look-aheads, which rules out the
-/// engine that the rules use.
+/// A valid expression.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Pattern(String);
 
@@ -37,7 +32,7 @@ impl Filter {
             return items;
         }
         let patterns: Vec<_> = self.include.iter().filter_map(Pattern::compile).collect();
-        let place = |item: &T| patterns.iter().position(|it| it.find(name(item)).is_some());
+        let place = |item: &T| patterns.iter().position(|it| it.is_match(name(item)));
         let placed = items.into_iter().map(|item| Some((place(&item)?, item)));
         let mut placed: Vec<_> = placed.flatten().collect();
         placed.sort_by_key(|(place, _)| *place);
@@ -47,59 +42,20 @@ impl Filter {
     /// Removes what `exclude-filter` matches.
     pub fn exclude<T>(&self, items: &mut Vec<T>, name: impl Fn(&T) -> &str) {
         for pattern in self.exclude.iter().filter_map(Pattern::compile) {
-            items.retain(|item| pattern.find(name(item)).is_none());
+            items.retain(|item| !pattern.is_match(name(item)));
         }
     }
 }
 
 impl Pattern {
     pub fn new(text: &str, place: Value<'_>) -> Result<Self, Error> {
-        if text.len() > MAX_PATTERN {
-            return Err(place.error(format!("is longer than {MAX_PATTERN} bytes")));
-        }
-        let pattern = scope_case_flags(text);
-        match Regex::new(&pattern) {
-            Ok(_) => Ok(Self(pattern)),
-            Err(error) => Err(place.error(format!("this is no regular expression: {error}"))),
-        }
+        Regex::new(text, false).map_err(|error| place.place(error))?;
+        Ok(Self(text.into()))
     }
 
     pub fn compile(&self) -> Option<Regex> {
-        Regex::new(&self.0).ok()
+        Regex::new(&self.0, false).ok()
     }
-}
-
-/// `(?i)` holds to the end of its group; this engine knows only `(?i:...)`.
-fn scope_case_flags(pattern: &str) -> String {
-    let mut scoped = String::new();
-    // Whether the flag is set in the innermost open group, and in those around it.
-    let (mut flagged, mut outer) = (false, Vec::new());
-    let (mut escaped, mut in_class) = (false, false);
-    let mut rest = pattern;
-    while let Some(next) = rest.chars().next() {
-        let mut length = next.len_utf8();
-        let mut piece = &rest[..length];
-        match next {
-            _ if escaped => escaped = false,
-            '\\' => escaped = true,
-            '[' | ']' => in_class = next == '[',
-            _ if in_class => {}
-            '(' if rest.starts_with("(?i)") => {
-                (piece, length) = (if flagged { "" } else { "(?i:" }, 4);
-                flagged = true;
-            }
-            '(' => outer.push(std::mem::take(&mut flagged)),
-            '|' if flagged => piece = ")|(?i:",
-            ')' => {
-                piece = if flagged { "))" } else { ")" };
-                flagged = outer.pop().unwrap_or_default();
-            }
-            _ => {}
-        }
-        scoped.push_str(piece);
-        rest = &rest[length..];
-    }
-    scoped + if flagged { ")" } else { "" }
 }
 
 #[cfg(test)]
@@ -139,6 +95,6 @@ mod tests {
         }
         assert_eq!(kept("exclude-filter", r"\d`(?i)s").unwrap(), "HK 台");
         let error = kept("filter", "(HK").unwrap_err().to_string();
-        assert!(error.starts_with("filter: this is no regular expression"));
+        assert!(error.starts_with("filter: bad regular expression"));
     }
 }

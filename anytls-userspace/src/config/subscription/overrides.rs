@@ -6,6 +6,7 @@ use rustls::pki_types::ServerName;
 
 use crate::config::filter::Pattern;
 use crate::config::reader::{Document, Table, Value};
+use crate::config::regex::Regex;
 use crate::config::{Error, Node, NodeDefaults, Warnings, proxies};
 use crate::net::tls::Trust;
 
@@ -109,7 +110,7 @@ impl Overrides {
                 (_, Some(false), Trust::Anything) => Trust::SystemRoots,
                 (.., trust) => trust.clone(),
             };
-            let rename = |name: String, (pattern, to): &(regress::Regex, &String)| {
+            let rename = |name: String, (pattern, to): &(Regex, &String)| {
                 pattern.replace_all(&name, to)
             };
             let name = renames.iter().fold(node.name.to_string(), rename);

@@ -162,6 +162,14 @@ fn filters_see_the_providers_names_and_overrides_win() {
 }
 
 #[test]
+fn a_filter_that_would_backtrack_for_ever_just_works() {
+    let notice = "please renew your subscription before the end of the month to keep your nodes!";
+    let text = format!("anytls://p@h#{notice}\nanytls://p@h#fast HK");
+    let list = prepared(r"filter: '^(\w+\s?)*HK$'", &text).unwrap();
+    assert_eq!(names(&list), ["fast HK"]);
+}
+
+#[test]
 fn zero_spares_from_a_provider_mean_the_default() {
     let text = "anytls://p@h?min_idle_session=0";
     let spares = |keys| prepared(keys, text).unwrap().nodes[0].pool.min_idle;

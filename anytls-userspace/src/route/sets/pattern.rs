@@ -1,25 +1,17 @@
 //! Regular expressions over host names.
 
-use regex_lite::{Regex, RegexBuilder};
-
-use crate::config::Error;
-
-const MAX_COMPILED_BYTES: usize = 32 << 10;
+use crate::config::{Error, Regex};
 
 #[derive(Debug)]
 pub struct Pattern {
-    /// Text that every match holds. The engine is small but slow, and this spares it most names.
+    /// Text that every match holds. Looking for it first spares the engine most names.
     required: Box<str>,
     regex: Regex,
 }
 
 impl Pattern {
     pub fn new(text: &str) -> Result<Self, Error> {
-        let regex = RegexBuilder::new(text)
-            .case_insensitive(true)
-            .size_limit(MAX_COMPILED_BYTES)
-            .build()
-            .map_err(|error| Error::new(format!("bad regular expression: {error}")))?;
+        let regex = Regex::new(text, true)?;
         let required = required_text(text).unwrap_or_default().into();
         Ok(Self { required, regex })
     }
@@ -55,7 +47,9 @@ fn required_text(pattern: &str) -> Option<String> {
             }
             '{' => {
                 run.pop();
-                rest = rest.as_str().split_once('}')?.1.chars();
+                let counts = |c: char| c.is_ascii_digit() || c == ',';
+                let after = rest.as_str().trim_start_matches(counts);
+                rest = after.strip_prefix('}')?.chars();
             }
             '?' | '*' | '+' => _ = run.pop(),
             '(' => depth += 1,
