@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::reader::{Table, Value};
 use super::{Error, Rank, Secret, Warning, Warnings};
+use crate::net::UrlParts;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Controller {
@@ -91,9 +92,8 @@ fn origins(
     let mut origins = Vec::new();
     for entry in list.map(Value::list).transpose()?.into_iter().flatten() {
         let origin = entry.word()?.trim_end_matches('/').to_ascii_lowercase();
-        let is_site = origin
-            .split_once("://")
-            .is_some_and(|(_, it)| !it.contains(['/', '*']));
+        let url = UrlParts::of(&origin);
+        let is_site = !url.scheme.is_empty() && url.path.is_empty() && !origin.contains('*');
         if origin == "*" && !has_secret {
             warnings.push("`allow-origins: *` is ignored without a `secret`");
         } else if origin != "*" && !is_site {

@@ -4,31 +4,32 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
-use super::Error;
-use super::reader::Document;
+use super::reader::{Document, Error};
+use crate::net::UrlParts;
 
 /// No error repeats any part of the link: in a broken one, any part may be the password.
 pub(super) fn to_document(link: &str) -> Result<Document, Error> {
-    let Some((scheme, rest)) = link.trim().split_once("://") else {
+    let link = UrlParts::of_link(link.trim());
+    if link.scheme.is_empty() {
         let error = Error::new("expected a node's keys or a link");
         return Err(error.fix("write `anytls://PASSWORD@HOST:PORT`, or `name: ...` with a space"));
-    };
-    if !scheme.eq_ignore_ascii_case("anytls") {
+    }
+    if !link.has_scheme("anytls") {
         return Err(Error::new("the link is for another protocol than AnyTLS").unsupported());
     }
-    let (rest, label) = rest.split_once('#').unwrap_or((rest, ""));
-    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
-    let Some((password, address)) = rest.rsplit_once('@') else {
+    let Some(password) = link.user else {
         let error = Error::new("the link has no `PASSWORD@` before its host");
         return Err(error.fix("in a password, write `#` as %23 and `?` as %3F"));
     };
-    let address = address.split('/').next().unwrap_or_default();
-    let (host, port) = split_address(address)?;
+    let (host, port) = link.host_and_port().ok_or_else(|| {
+        Error::new("the link's host is malformed").fix("put an IPv6 address in square brackets")
+    })?;
+    let port = if port.is_empty() { "443" } else { port };
     let password = percent_decode_str(password)
         .decode_utf8()
         .map_err(|_| Error::new("the link's password is not UTF-8").fix("write `%` as %25"))?;
-    let name = match decode(label) {
-        label if label.trim().is_empty() => address.into(),
+    let name = match decode(link.fragment) {
+        label if label.trim().is_empty() => link.authority.into(),
         label => label,
     };
 
@@ -38,7 +39,7 @@ pub(super) fn to_document(link: &str) -> Result<Document, Error> {
         ("port", port.into()),
         ("password", password),
     ];
-    for parameter in query.split('&') {
+    for parameter in link.query.split('&') {
         let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
         let name = name.trim_start_matches("amp;").replace(['_', '-'], "");
         let value = decode(value);
@@ -77,22 +78,6 @@ fn translate(name: &str, value: &str) -> Result<Option<&'static str>, Error> {
         ("type" | "headertype", _) => return unsupported("a transport other than plain TCP"),
         _ => return Ok(None),
     }))
-}
-
-fn split_address(address: &str) -> Result<(&str, &str), Error> {
-    let invalid =
-        || Error::new("the link's host is malformed").fix("put an IPv6 address in square brackets");
-    let (host, port) = match address.strip_prefix('[') {
-        Some(rest) => match rest.split_once(']').ok_or_else(invalid)? {
-            (host, "") => (host, ""),
-            (host, port) => (host, port.strip_prefix(':').ok_or_else(invalid)?),
-        },
-        None => address.split_once(':').unwrap_or((address, "")),
-    };
-    if port.contains(':') {
-        return Err(invalid());
-    }
-    Ok((host, if port.is_empty() { "443" } else { port }))
 }
 
 fn decode(text: &str) -> Cow<'_, str> {

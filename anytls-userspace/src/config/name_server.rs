@@ -12,6 +12,7 @@ use rustls::pki_types::ServerName;
 use super::reader::{Error, Value, Warnings, closest, quote};
 use super::rule::Target;
 use super::rules;
+use crate::net::UrlParts;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum NameServer {
@@ -106,8 +107,13 @@ impl ServerReader<'_> {
     }
 
     fn server(&mut self, text: &str, follows_rules: bool) -> Result<NameServer, Error> {
-        let (text, options) = text.split_once('#').unwrap_or((text, ""));
-        let (scheme, rest) = text.split_once("://").unwrap_or(("udp", text));
+        let url = UrlParts::of(text);
+        let rest = url.authority;
+        let scheme = if url.scheme.is_empty() {
+            "udp"
+        } else {
+            url.scheme
+        };
         let (protocol, default_port) = match scheme.to_ascii_lowercase().as_str() {
             "udp" if rest == "system" => return Ok(NameServer::System),
             "system" | "dhcp" => return Ok(NameServer::System),
@@ -128,11 +134,13 @@ impl ServerReader<'_> {
             }
             _ => return Err(Error::new("this kind of DNS server is unknown").fix(FORMS)),
         };
-        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-        let (credentials, authority) = authority.rsplit_once('@').unwrap_or(("", authority));
-        let is_valid = path.bytes().all(|byte| byte.is_ascii_graphic())
+        let mark = if url.query.is_empty() { "" } else { "?" };
+        let path = &*format!("{}{mark}{}", url.path, url.query);
+        let credentials = url.user.unwrap_or_default();
+        let is_valid = !path.starts_with('?')
+            && path.bytes().all(|byte| byte.is_ascii_graphic())
             && (protocol.is_http() || (path.len() <= 1 && credentials.is_empty()));
-        let (host, port) = host_and_port(authority, default_port)
+        let (host, port) = host_and_port(&url, default_port)
             .filter(|_| is_valid)
             .ok_or_else(|| Error::new("expected a DNS server").fix(FORMS))?;
         let credentials = percent_decode_str(credentials).decode_utf8_lossy();
@@ -142,7 +150,7 @@ impl ServerReader<'_> {
             follows_rules,
             ..Remote::new(protocol, &host.to_ascii_lowercase(), port)
         };
-        for option in options.split('&').filter(|option| !option.is_empty()) {
+        for option in url.fragment.split('&').filter(|option| !option.is_empty()) {
             self.option(&percent_decode_str(option).decode_utf8_lossy(), &mut remote)?;
         }
         Ok(NameServer::Remote(remote.into()))
@@ -281,13 +289,11 @@ impl fmt::Debug for Remote {
     }
 }
 
-fn host_and_port(authority: &str, default_port: u16) -> Option<(&str, u16)> {
-    let (host, port) = match authority.rsplit_once(':') {
-        Some((host, port)) if host.ends_with(']') || !host.contains(':') => {
-            (host, port.parse().ok()?)
-        }
-        _ => (authority, default_port),
+fn host_and_port<'a>(url: &UrlParts<'a>, default_port: u16) -> Option<(&'a str, u16)> {
+    // An IPv6 address may come without brackets.
+    let (host, port) = match url.host_and_port().unwrap_or((url.authority, "")) {
+        (host, "") => (host, default_port),
+        (host, port) => (host, port.parse().ok()?),
     };
-    let host = host.trim_start_matches('[').trim_end_matches(']');
     (port != 0 && ServerName::try_from(host).is_ok()).then_some((host, port))
 }

@@ -7,6 +7,7 @@ use md5::{Digest, Md5};
 
 use super::reader::{Table, Value};
 use super::{Error, Secret, Target};
+use crate::net::UrlParts;
 
 const DAY: Duration = Duration::from_hours(24);
 
@@ -95,11 +96,11 @@ pub(super) fn digest(url: &str) -> String {
 
 pub(super) fn url(value: Value<'_>) -> Result<Secret, Error> {
     let url = value.word()?;
-    let scheme = url.split_once("://").map(|(scheme, _)| scheme);
-    match scheme.map(str::to_ascii_lowercase).as_deref() {
-        Some("http" | "https") => Ok(Secret::new(url)),
-        _ => Err(value.error("expected a URL that starts with https:// or http://")),
+    let parts = UrlParts::of(url);
+    if !parts.has_scheme("https") && !parts.has_scheme("http") {
+        return Err(value.error("expected a URL that starts with https:// or http://"));
     }
+    Ok(Secret::new(url))
 }
 
 fn headers(value: Value<'_>) -> Result<Vec<(String, Secret)>, Error> {

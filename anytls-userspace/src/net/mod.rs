@@ -10,6 +10,7 @@ mod race;
 mod resolver;
 pub mod socket;
 pub mod tls;
+mod url;
 
 use std::pin::Pin;
 
@@ -18,5 +19,6 @@ pub use admission::{Admission, Permit};
 pub use dial::IpVersion;
 pub use race::race;
 pub use resolver::{DirectResolver, Resolver, SystemResolver};
+pub use url::UrlParts;
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;

@@ -56,9 +56,11 @@ impl Builder {
             Node::Choice(options) => self.choice(options, backwards)?,
             Node::Repeat(inner, repeat) => self.repeat(inner, *repeat, backwards)?,
             Node::Capture(inner, number) => {
-                self.steps.push(Step::Save(2 * number + usize::from(backwards)));
+                self.steps
+                    .push(Step::Save(2 * number + usize::from(backwards)));
                 self.node(inner, backwards)?;
-                self.steps.push(Step::Save(2 * number + usize::from(!backwards)));
+                self.steps
+                    .push(Step::Save(2 * number + usize::from(!backwards)));
             }
             Node::Look(inner, look) => {
                 let start = self.reserve();

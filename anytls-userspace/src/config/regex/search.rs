@@ -41,7 +41,9 @@ impl Regex {
     pub fn new(pattern: &str, ignores_case: bool) -> Result<Self, Error> {
         let build = || {
             if pattern.len() > MAX_PATTERN_BYTES {
-                return Err(Error::new(format!("it is longer than {MAX_PATTERN_BYTES} bytes")));
+                return Err(Error::new(format!(
+                    "it is longer than {MAX_PATTERN_BYTES} bytes"
+                )));
             }
             let Parsed { root, groups } = syntax::parse(pattern, ignores_case)?;
             let steps = program::compile(&root)?;
@@ -120,7 +122,13 @@ impl<'a> Search<'a> {
     }
 
     /// Returns where the match ends. `undo` is empty, and is lent only to save allocations.
-    fn run(&mut self, mut step: usize, mut at: usize, backwards: bool, undo: &mut Vec<Undo>) -> Option<usize> {
+    fn run(
+        &mut self,
+        mut step: usize,
+        mut at: usize,
+        backwards: bool,
+        undo: &mut Vec<Undo>,
+    ) -> Option<usize> {
         loop {
             let (word, bit) = (&mut self.visited[step * self.row + at / 64], 1 << (at % 64));
             let is_new = *word & bit == 0;
@@ -167,7 +175,9 @@ impl<'a> Search<'a> {
         if self.looks.contains(&(first, at)) {
             return true;
         }
-        let matches = self.run(first, at, look.is_behind, &mut Vec::new()).is_some();
+        let matches = self
+            .run(first, at, look.is_behind, &mut Vec::new())
+            .is_some();
         if matches {
             // Not every step on the way has failed, so those marks would mislead the next try.
             self.visited[first * self.row..end * self.row].fill(0);

@@ -95,7 +95,9 @@ impl<'a> Parser<'a> {
     /// Reads up to a `)` or the end.
     fn choice(&mut self, depth: usize) -> Result<Node, Error> {
         if depth > MAX_DEPTH {
-            return Err(Error::new(format!("it is nested more than {MAX_DEPTH} deep")));
+            return Err(Error::new(format!(
+                "it is nested more than {MAX_DEPTH} deep"
+            )));
         }
         let (mut options, mut sequence) = (Vec::new(), Vec::new());
         while !self.rest.is_empty() && !self.rest.starts_with(')') {
@@ -104,7 +106,9 @@ impl<'a> Parser<'a> {
             } else if let Some(repeat) = self.repeat()? {
                 match sequence.pop() {
                     None => return Err(Error::new("there is nothing to repeat")),
-                    Some(Node::Repeat(inner, first)) => sequence.push(repeat_again(inner, first, repeat)?),
+                    Some(Node::Repeat(inner, first)) => {
+                        sequence.push(repeat_again(inner, first, repeat)?)
+                    }
                     Some(node) => sequence.push(Node::Repeat(node.into(), repeat)),
                 }
             } else {
@@ -131,7 +135,11 @@ impl<'a> Parser<'a> {
             return Err(Error::new("the counts in `{}` are in the wrong order"));
         }
         let is_lazy = self.eat("?");
-        Ok(Some(Repeat { least, most, is_lazy }))
+        Ok(Some(Repeat {
+            least,
+            most,
+            is_lazy,
+        }))
     }
 
     /// `{2}`, `{2,}` or `{2,3}`. Any other brace stands for itself.
@@ -182,7 +190,10 @@ impl<'a> Parser<'a> {
     fn group(&mut self, depth: usize) -> Result<Option<Node>, Error> {
         let outer = self.flags;
         let (mut look, mut name) = (None, None);
-        if let Some(sign) = ["?=", "?!", "?<=", "?<!"].into_iter().find(|it| self.eat(it)) {
+        if let Some(sign) = ["?=", "?!", "?<=", "?<!"]
+            .into_iter()
+            .find(|it| self.eat(it))
+        {
             look = Some(Look {
                 is_behind: sign.contains('<'),
                 is_negated: sign.contains('!'),
@@ -338,7 +349,9 @@ fn single(ranges: &[RangeInclusive<char>]) -> Option<char> {
 }
 
 fn code_point(digits: &str) -> Result<char, Error> {
-    let character = u32::from_str_radix(digits, 16).ok().and_then(char::from_u32);
+    let character = u32::from_str_radix(digits, 16)
+        .ok()
+        .and_then(char::from_u32);
     character.ok_or_else(|| Error::new("an escape names no character"))
 }
 
@@ -363,8 +376,16 @@ fn named(name: &str, is_negated: bool) -> Result<Ranges, Error> {
     };
     let mut ends: Vec<_> = ends.chars().map(u32::from).collect();
     if is_negated {
-        let gaps = ends.as_chunks().0.iter().flat_map(|[low, high]| [low.wrapping_sub(1), high + 1]);
-        ends = [0].into_iter().chain(gaps).chain([char::MAX.into()]).collect();
+        let gaps = ends
+            .as_chunks()
+            .0
+            .iter()
+            .flat_map(|[low, high]| [low.wrapping_sub(1), high + 1]);
+        ends = [0]
+            .into_iter()
+            .chain(gaps)
+            .chain([char::MAX.into()])
+            .collect();
     }
     let range = |[low, high]: &[u32; 2]| Some(char::from_u32(*low)?..=char::from_u32(*high)?);
     Ok(ends.as_chunks().0.iter().filter_map(range).collect())

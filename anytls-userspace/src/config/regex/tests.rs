@@ -4,7 +4,9 @@ use super::Regex;
 
 fn random_text(random: &mut Rng, pieces: &[&str], most: usize) -> String {
     let count = random.usize(..=most);
-    (0..count).map(|_| pieces[random.usize(..pieces.len())]).collect()
+    (0..count)
+        .map(|_| pieces[random.usize(..pieces.len())])
+        .collect()
 }
 
 /// The other engine is only a development dependency.
@@ -77,7 +79,14 @@ fn no_expression_takes_exponential_time() {
     let name = "a".repeat(200) + "!";
     let stars = ".*".repeat(50) + "b";
     let looks = format!("^{}a{}b", "((?=".repeat(8), ").)*".repeat(8));
-    for pattern in [r"^(\w+\s?)*HK$", "(a|a)*b", "(?=(a*)*b)", "(?<=b(a+)+)", &stars, &looks] {
+    for pattern in [
+        r"^(\w+\s?)*HK$",
+        "(a|a)*b",
+        "(?=(a*)*b)",
+        "(?<=b(a+)+)",
+        &stars,
+        &looks,
+    ] {
         let regex = Regex::new(pattern, false).unwrap();
         assert!(!regex.is_match(&name), "{pattern}");
     }

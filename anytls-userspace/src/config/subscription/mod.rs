@@ -15,6 +15,7 @@ pub use overrides::Overrides;
 
 use super::reader::Table;
 use super::{Error, Filter, Node, NodeDefaults, NodeReader, Origin, Warnings, groups, proxies};
+use crate::net::UrlParts;
 use crate::text;
 
 const MAX_NODES: usize = 10_000;
@@ -222,9 +223,7 @@ fn too_many_entries() -> Error {
 }
 
 fn starts_with_scheme(line: &str) -> bool {
-    let is_scheme = |byte: u8| byte.is_ascii_alphanumeric() || b"+-".contains(&byte);
-    line.split_once("://")
-        .is_some_and(|(scheme, _)| !scheme.is_empty() && scheme.bytes().all(is_scheme))
+    !UrlParts::of(line).scheme.is_empty()
 }
 
 /// For lists in which each line is encoded by itself.

@@ -110,9 +110,8 @@ impl Overrides {
                 (_, Some(false), Trust::Anything) => Trust::SystemRoots,
                 (.., trust) => trust.clone(),
             };
-            let rename = |name: String, (pattern, to): &(Regex, &String)| {
-                pattern.replace_all(&name, to)
-            };
+            let rename =
+                |name: String, (pattern, to): &(Regex, &String)| pattern.replace_all(&name, to);
             let name = renames.iter().fold(node.name.to_string(), rename);
             let name = format!("{}{name}{}", self.prefix, self.suffix);
             if !name.trim().is_empty() {

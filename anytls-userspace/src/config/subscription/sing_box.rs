@@ -52,51 +52,19 @@ pub fn read(text: &str, collector: &mut Collector<'_>) -> Result<(), Error> {
     if count(b"{") > MAX_ENTRIES || count(b",[") > 4 * MAX_ENTRIES {
         return Err(too_many_entries());
     }
-    // The parser's own words may repeat a password.
-    let file: File = serde_json::from_slice(&strict(text)).map_err(|error| {
-        Error::new("this is not valid sing-box JSON")
-            .at(error.line().try_into().ok(), String::new())
-    })?;
+    // The parsers' own words may repeat a password.
+    let invalid = || Error::new("this is not valid sing-box JSON");
+    let mut json = text.as_bytes().to_vec();
+    // sing-box allows comments and trailing commas.
+    json_strip_comments::strip_slice(&mut json).map_err(|_| invalid())?;
+    let file: File = serde_json::from_slice(&json)
+        .map_err(|error| invalid().at(error.line().try_into().ok(), String::new()))?;
     for Outbound { keys, certificate } in file.outbounds {
         let Some(keys) = keys else { continue };
         let node = keys.and_then(|keys| collector.reader().table(keys.root().table()?));
         collector.add(node.and_then(|node| trusting(node, certificate)));
     }
     Ok(())
-}
-
-/// Blanks the comments and trailing commas that sing-box allows.
-fn strict(text: &str) -> Vec<u8> {
-    let mut bytes = text.as_bytes().to_vec();
-    let (mut at, mut in_string, mut comma) = (0, false, None);
-    while at < bytes.len() {
-        let end = match (&bytes[at..], in_string) {
-            ([b'#', ..] | [b'/', b'/', ..], false) => Some("\n"),
-            ([b'/', b'*', ..], false) => Some("*/"),
-            _ => None,
-        };
-        if let Some(end) = end {
-            let length = text[at..]
-                .find(end)
-                .map_or(text.len() - at, |found| found + end.len());
-            let comment = bytes[at..at + length].iter_mut();
-            comment
-                .filter(|byte| **byte != b'\n')
-                .for_each(|byte| *byte = b' ');
-            at += length;
-            continue;
-        }
-        match (bytes[at], in_string, comma) {
-            (b'\\', true, _) => at += 1,
-            (b'"', ..) => (in_string, comma) = (!in_string, None),
-            (b',', false, _) => comma = Some(at),
-            (b']' | b'}', false, Some(trailing)) => bytes[trailing] = b' ',
-            (byte, ..) if byte.is_ascii_whitespace() => {}
-            _ => comma = None,
-        }
-        at += 1;
-    }
-    bytes
 }
 
 impl From<Value> for Outbound {
