@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 
-use super::{Error, NamePattern, closest, quote};
+use super::name_pattern::NamePattern;
+use super::reader::{Error, closest, quote};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Condition {
@@ -56,6 +57,8 @@ pub(super) struct Parts<'a> {
     pub payload: &'a str,
     /// Empty where the syntax has none.
     pub target: &'a str,
+    /// Such as those of other proxies, which mihomo passes over too.
+    pub has_unknown_option: bool,
     no_resolve: bool,
     end: End,
 }
@@ -95,13 +98,14 @@ impl<'a> Parts<'a> {
             kind: known_kind(kind.trim())?,
             payload: rest.trim().trim_end_matches(',').trim_end(),
             target: "",
+            has_unknown_option: false,
             no_resolve: false,
             end: End::Destination,
         };
         // Fields are taken from the right, because a payload may hold commas.
         let fields = usize::from(has_target) + usize::from(parts.kind != "MATCH");
         while let Some((rest, option)) = parts.payload.rsplit_once(',')
-            && rest.split(',').count() >= fields
+            && rest.split(',').take(fields).count() == fields
         {
             match option.trim().to_ascii_lowercase().as_str() {
                 "no-resolve" => parts.no_resolve = true,
@@ -109,6 +113,16 @@ impl<'a> Parts<'a> {
                 _ => break,
             }
             parts.payload = rest.trim_end();
+        }
+        let holds_commas = matches!(parts.kind, "AND" | "OR" | "NOT" | "SUB-RULE")
+            || parts.kind.ends_with("-REGEX")
+            || parts.kind.ends_with("-PORT");
+        if has_target
+            && !holds_commas
+            && let Some((end, _)) = parts.payload.match_indices(',').nth(fields - 1)
+        {
+            parts.no_resolve |= parts.payload[end..].contains("no-resolve");
+            (parts.payload, parts.has_unknown_option) = (&parts.payload[..end], true);
         }
         if has_target {
             let (payload, target) = parts
@@ -124,14 +138,8 @@ impl<'a> Parts<'a> {
             let kind = parts.kind;
             return Err(Error::new(format!("expected `{kind}{value}{target}`")));
         }
-        let holds_commas = matches!(parts.kind, "AND" | "OR" | "NOT")
-            || parts.kind.ends_with("-REGEX")
-            || parts.kind.ends_with("-PORT");
         if !holds_commas && parts.payload.contains(',') {
-            let error = Error::new("there are too many commas");
-            return Err(
-                error.fix("write one value a rule; only `no-resolve` may follow the target")
-            );
+            return Err(Error::new("there are too many commas").fix("write one value a rule"));
         }
         Ok(parts)
     }
@@ -171,10 +179,11 @@ impl<'a> Parts<'a> {
             "RULE-SET" => Condition::RuleSet(text.into()),
             "AND" => Condition::All(operands(text, depth)?),
             "OR" => Condition::Any(operands(text, depth)?),
-            "NOT" => match <[Condition; 1]>::try_from(operands(text, depth)?) {
-                Ok([inner]) => Condition::Not(inner.into()),
-                Err(_) => return Err(Error::new("NOT takes exactly one rule")),
-            },
+            "NOT" => Condition::Not(only_operand(kind, text, depth)?.into()),
+            "SUB-RULE" if self.target.is_empty() => {
+                return Err(Error::new("SUB-RULE cannot be part of a rule or a list").unsupported());
+            }
+            "SUB-RULE" => only_operand(kind, text, depth)?,
             "MATCH" => Condition::ALWAYS,
             _ => Condition::NEVER,
         };
@@ -251,6 +260,13 @@ fn network(text: &str) -> Result<Network, Error> {
     }
 }
 
+fn only_operand(kind: &str, text: &str, depth: usize) -> Result<Condition, Error> {
+    match <[Condition; 1]>::try_from(operands(text, depth)?) {
+        Ok([only]) => Ok(only),
+        Err(_) => Err(Error::new(format!("{kind} takes exactly one rule"))),
+    }
+}
+
 /// The rules in `((A),(B))`.
 fn operands(text: &str, depth: usize) -> Result<Vec<Condition>, Error> {
     if depth >= MAX_DEPTH {
@@ -300,6 +316,7 @@ const KINDS: &[&str] = &[
     "DOMAIN", "DOMAIN-SUFFIX", "DOMAIN-KEYWORD", "DOMAIN-WILDCARD", "DOMAIN-REGEX", "GEOSITE",
     "GEOIP", "SRC-GEOIP", "IP-CIDR", "IP-CIDR6", "SRC-IP-CIDR", "SRC-MAC", "DST-PORT", "SRC-PORT",
     "IP-ASN", "SRC-IP-ASN", "NETWORK", "IN-NAME", "RULE-SET", "AND", "OR", "NOT", "MATCH",
+    "SUB-RULE",
 ];
 /// A router cannot see its clients' processes, so these never match, here or in mihomo.
 #[rustfmt::skip]
@@ -310,5 +327,5 @@ const ABOUT_PROCESSES: &[&str] = &[
 #[rustfmt::skip]
 const UNSUPPORTED: &[&str] = &[
     "IP-SUFFIX", "SRC-IP-SUFFIX", "IN-PORT", "IN-TYPE", "IN-USER", "DSCP",
-    "SUB-RULE", "SCRIPT", "USER-AGENT", "URL-REGEX",
+    "SCRIPT", "USER-AGENT", "URL-REGEX",
 ];

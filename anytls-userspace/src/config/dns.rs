@@ -12,6 +12,7 @@ use super::hosts::Hosts;
 use super::name_server::{NO_HTTP3, NameServer, ServerReader};
 use super::reader::{Error, Table, Value, Warnings};
 use super::rule_providers::RuleProvider;
+use super::target::ExitNames;
 
 const DEFAULT_FAKE_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 16);
 
@@ -101,12 +102,12 @@ impl<'a> Sections<'a> {
 
     pub fn read(
         self,
-        proxies: &[Arc<str>],
+        exits: &ExitNames,
         providers: &[RuleProvider],
         warnings: &mut Warnings,
     ) -> Result<Dns, Error> {
         let reader = PolicyReader {
-            servers: ServerReader { proxies, warnings },
+            servers: ServerReader { exits, warnings },
             providers,
             policies: Vec::new(),
         };

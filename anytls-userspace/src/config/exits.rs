@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use super::groups::{self, GroupReader};
 use super::reader::{Table, Value};
+use super::target::ExitNames;
 use super::{
     Error, Group, Node, NodeDefaults, NodeReader, Origin, ProxyProvider, Rank, Target, Warning,
-    Warnings, proxies, proxy_providers, quote, rules,
+    Warnings, proxies, proxy_providers, quote,
 };
 
 const MAX_GROUPS: usize = 1024;
@@ -26,13 +27,11 @@ pub(super) struct Exits {
     pub nodes: Vec<Node>,
     pub providers: Vec<ProxyProvider>,
     pub groups: Vec<Group>,
-    /// All that a rule may name. The first is the default.
-    pub names: Vec<Arc<str>>,
+    pub names: ExitNames,
     /// Entries of `proxies` that ask for something we lack, with the error that says what.
     skipped: Vec<(Arc<str>, Error)>,
     /// Entries of `proxies` that stand for a built-in target.
     aliases: Vec<Group>,
-    taken: HashSet<Arc<str>>,
 }
 
 impl<'a> Sections<'a> {
@@ -77,21 +76,16 @@ impl<'a> Sections<'a> {
                 groups.push(entry);
             }
         }
-        names.extend(exits.nodes.iter().map(|node| node.name.clone()));
-        names.extend(exits.aliases.iter().map(|alias| alias.name.clone()));
-        names.extend(exits.skipped.iter().map(|(name, _)| name.clone()));
+        let nodes = exits.nodes.iter().map(|node| &node.name);
+        let aliases = exits.aliases.iter().map(|alias| &alias.name);
+        exits.names.default = names.iter().chain(nodes).chain(aliases).next().cloned();
 
-        let known: HashSet<_> = names.iter().collect();
-        let target = |name: &str| match known.get(&Arc::from(name)) {
-            Some(name) => Ok(Target::Proxy(Arc::clone(name))),
-            None => rules::target(name, &names),
-        };
         if let Some(section) = self.providers {
             exits.providers =
-                proxy_providers::read(section, defaults, base_dir, &target, warnings)?;
+                proxy_providers::read(section, defaults, base_dir, &exits.names, warnings)?;
         }
         let mut reader = GroupReader {
-            target: &target,
+            exits: &exits.names,
             providers: &exits.providers,
             warnings,
         };
@@ -101,7 +95,7 @@ impl<'a> Sections<'a> {
             exits.groups.push(group);
         }
         (self.root).recover(groups::check_nesting(&exits.groups, &groups))?;
-        exits.names = names;
+        exits.names.passing = groups::passing(&exits.groups);
         if self.root.has_errors() {
             return Ok(exits);
         }
@@ -165,12 +159,12 @@ impl Exits {
     }
 
     fn claim(&mut self, name: &str, entry: Value<'_>, kinds: &str) -> Result<Arc<str>, Error> {
-        if Target::built_in(name).is_some_and(|target| target.name() == name) {
+        if Target::built_in(name).is_some_and(|it| it.name() == name && !it.passes()) {
             let error = entry.error(format!("{} is a built-in target", quote(name)));
             return Err(error.fix("choose another name"));
         }
         let name = Arc::<str>::from(name);
-        if !self.taken.insert(name.clone()) {
+        if !self.names.insert(name.clone()) {
             let error = entry.error(format!("two {kinds} are named {}", quote(&name)));
             return Err(error.fix("rename one of them"));
         }
@@ -185,9 +179,10 @@ impl Exits {
                 |(_, error)| error,
             ));
         }
-        if self.nodes.is_empty() && self.groups.is_empty() && !self.taken.contains("auto") {
+        if self.nodes.is_empty() && self.groups.is_empty() && !self.names.contains("auto") {
             self.groups.push(Group::automatic(&self.providers));
-            self.names.insert(0, self.groups[0].name.clone());
+            self.names.insert(self.groups[0].name.clone());
+            self.names.default = Some(self.groups[0].name.clone());
         }
         for provider in &self.providers {
             if !self

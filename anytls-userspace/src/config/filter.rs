@@ -58,6 +58,14 @@ impl Pattern {
     }
 }
 
+/// Reads `exclude-type`.
+pub(super) fn excludes_anytls(table: &mut Table<'_>) -> Result<bool, Error> {
+    let types = table.read("exclude-type", Value::text)?.unwrap_or_default();
+    Ok(types
+        .split('|')
+        .any(|kind| kind.trim().eq_ignore_ascii_case("anytls")))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

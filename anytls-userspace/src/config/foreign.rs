@@ -14,7 +14,7 @@ const INSTEAD: &[(&[&str], &str)] = &[
     (&["profile"], "selections are always saved"),
     (&["global-ua"], "a provider's `header` sets its User-Agent"),
     (&["ntp"], "the system keeps the clock"),
-    (&["sub-rules", "script"], "only `rules` decide"),
+    (&["script"], "only `rules` decide"),
     (&["external-controller-tls", "external-controller-unix", "external-controller-pipe",
         "external-doh-server", "tls"], "the API is plain HTTP on `external-controller`"),
     (&["unified-delay", "tcp-concurrent", "keep-alive-interval", "keep-alive-idle", "disable-keep-alive", "inbound-tfo",
@@ -23,7 +23,8 @@ const INSTEAD: &[(&[&str], &str)] = &[
 ];
 
 /// Without these, every name that they define would be an error too.
-const DEFINE_NAMES: [&str; 4] = [
+const DEFINE_NAMES: [&str; 5] = [
+    "sub-rules",
     "proxies",
     "proxy-providers",
     "proxy-groups",

@@ -1,11 +1,15 @@
 //! The `proxy-groups` section.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::filter::excludes_anytls;
 use super::reader::{Table, Value};
-use super::{Error, Filter, HealthCheck, ProxyProvider, Target, Warnings, closest, quote};
+use super::target::ExitNames;
+use super::{
+    Error, Filter, HealthCheck, ProxyProvider, Rank, Target, Warning, Warnings, closest, quote,
+};
 
 const MAX_DEPTH: usize = 16;
 /// Latencies wander by this much, and a switch changes the address that sites see.
@@ -21,6 +25,8 @@ pub struct Group {
     pub all_nodes: bool,
     pub providers: Vec<Arc<str>>,
     pub filter: Filter,
+    /// Takes the group's flows while it has no members.
+    pub empty_fallback: Option<Target>,
     /// Only a `select` group can be without.
     pub check: Option<HealthCheck>,
     pub udp: bool,
@@ -55,6 +61,7 @@ impl Group {
             all_nodes: false,
             providers: Vec::new(),
             filter: Filter::default(),
+            empty_fallback: None,
             check: None,
             udp: true,
             hidden: true,
@@ -77,8 +84,7 @@ impl Group {
 }
 
 pub(super) struct GroupReader<'a> {
-    /// Finds what a name under `proxies` stands for.
-    pub target: &'a dyn Fn(&str) -> Result<Target, Error>,
+    pub exits: &'a ExitNames,
     pub providers: &'a [ProxyProvider],
     pub warnings: &'a mut Warnings,
 }
@@ -92,7 +98,14 @@ impl<'a> GroupReader<'a> {
         let all_nodes = flag("include-all-proxies")? || all;
         let all_providers = flag("include-all-providers")? || all;
         let (udp, hidden) = (!flag("disable-udp")?, flag("hidden")?);
-        let mut members = self.members(&mut table, &name)?;
+        let member = |entry: Value<'_>| {
+            self.exits
+                .target(entry.word()?)
+                .map_err(|it| entry.place(it))
+        };
+        let members = table.read("proxies", |list| list.each(member))?;
+        let mut members = members.unwrap_or_default();
+        let empty_fallback = table.read("empty-fallback", member)?;
         let mut providers = self.used(&mut table)?;
         if all_providers {
             providers = self.providers.iter().collect();
@@ -106,8 +119,8 @@ impl<'a> GroupReader<'a> {
             check.get_or_insert_default();
         }
         if strategy.is_none() {
-            self.warnings
-                .about(&name, "`relay` is not supported, so these groups are empty");
+            let message = "`relay` is not supported, so these groups are empty";
+            (self.warnings).add(Warning::new(Rank::Traffic, message).about(&name));
         }
         let has_nodes = strategy.is_some() && !excludes_anytls(&mut table)?;
         if !has_nodes {
@@ -120,6 +133,7 @@ impl<'a> GroupReader<'a> {
             all_nodes: all_nodes && has_nodes,
             providers: providers.iter().map(|it| it.name.clone()).collect(),
             filter: Filter::read(&mut table)?,
+            empty_fallback,
             check,
             udp,
             hidden,
@@ -133,29 +147,6 @@ impl<'a> GroupReader<'a> {
             return Err(error.fix("give it `proxies`, `use` or `include-all: true`"));
         }
         Ok(group)
-    }
-
-    fn members(&mut self, table: &mut Table<'_>, group: &str) -> Result<Vec<Target>, Error> {
-        let mut members = Vec::new();
-        for entry in table.read("proxies", Value::list)?.into_iter().flatten() {
-            let name = entry.word()?;
-            members.push(match ((self.target)(name), name) {
-                (Ok(target), _) => target,
-                (Err(_), "COMPATIBLE") => Target::Direct,
-                (Err(_), "PASS") => {
-                    self.warnings.about(
-                        group,
-                        "PASS is not supported, and is left out of these groups",
-                    );
-                    Target::Proxy(name.into())
-                }
-                (Err(error), _) => {
-                    entry.note(entry.place(error))?;
-                    continue;
-                }
-            });
-        }
-        Ok(members)
     }
 
     fn used(&self, table: &mut Table<'_>) -> Result<Vec<&'a ProxyProvider>, Error> {
@@ -180,11 +171,10 @@ impl<'a> GroupReader<'a> {
     fn note_ignored(&mut self, table: &mut Table<'_>, group: &str) {
         // One failed flow is enough for us.
         table.get("max-failed-times");
-        for key in ["interface-name", "routing-mark", "empty-fallback"] {
-            if table.get(key).is_some() {
-                self.warnings
-                    .about(group, &format!("`{key}` is ignored on these groups"));
-            }
+        let [interface, mark] = ["interface-name", "routing-mark"].map(|key| table.get(key));
+        if interface.or(mark).is_some() {
+            let message = "these groups have no interface or mark of their own; set those on nodes";
+            (self.warnings).add(Warning::new(Rank::Traffic, message).about(group));
         }
     }
 }
@@ -217,11 +207,25 @@ fn strategy(table: &mut Table<'_>) -> Result<Option<Strategy>, Error> {
     }))
 }
 
-pub(super) fn excludes_anytls(table: &mut Table<'_>) -> Result<bool, Error> {
-    let types = table.read("exclude-type", Value::text)?.unwrap_or_default();
-    Ok(types
-        .split('|')
-        .any(|kind| kind.trim().eq_ignore_ascii_case("anytls")))
+/// The groups that selections can lead to `PASS`. Those that choose by health never go there.
+pub(super) fn passing(groups: &[Group]) -> HashSet<Arc<str>> {
+    let mut passing = HashSet::new();
+    for _ in 0..MAX_DEPTH {
+        let before = passing.len();
+        for group in groups
+            .iter()
+            .filter(|it| matches!(it.strategy, Strategy::Select { .. }))
+        {
+            let mut members = group.members.iter().chain(&group.empty_fallback);
+            if members.any(|member| member.passes() || passing.contains(member.name())) {
+                passing.insert(group.name.clone());
+            }
+        }
+        if passing.len() == before {
+            break;
+        }
+    }
+    passing
 }
 
 /// Refuses a group that holds itself. `entries` are where `groups` were read from.
@@ -261,11 +265,8 @@ fn height<'a>(
     }
     path.push(&group.name);
     let mut below = 0;
-    for inner in group
-        .members
-        .iter()
-        .filter_map(|member| by_name.get(member.name()))
-    {
+    let members = group.members.iter().chain(&group.empty_fallback);
+    for inner in members.filter_map(|member| by_name.get(member.name())) {
         below = below.max(height(inner, by_name, heights, path)?);
     }
     path.pop();

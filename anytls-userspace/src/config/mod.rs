@@ -24,10 +24,12 @@ mod proxy_providers;
 pub mod reader;
 mod regex;
 mod rule;
+mod rule_list;
 mod rule_providers;
 mod rules;
 mod source;
 mod subscription;
+mod target;
 #[cfg(test)]
 mod tests;
 
@@ -52,8 +54,9 @@ pub use proxies::{NodeDefaults, NodeReader, Origin};
 pub use proxy_providers::{NodeSource, ProxyProvider};
 pub use reader::{Error, Rank, Warning, Warnings, closest, quote};
 pub use regex::Regex;
-pub use rule::{Mode, Rule, Target};
+pub use rule::{Mode, Rule, SubRule};
 pub use rule_providers::{Behavior, ListSource, MAX_LIST_BYTES, RuleProvider};
 pub use rules::Rules;
 pub use source::Download;
 pub use subscription::NodeList;
+pub use target::{GLOBAL, Skip, Target};

@@ -9,9 +9,8 @@ use nix::net::if_::if_nametoindex;
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
 
-use super::reader::{Error, Value, Warnings, closest, quote};
-use super::rule::Target;
-use super::rules;
+use super::reader::{Error, Value, Warnings, quote};
+use super::target::{ExitNames, Target};
 use crate::net::UrlParts;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +57,7 @@ pub enum Protocol {
 /// Reads lists of servers.
 pub(super) struct ServerReader<'a> {
     /// The names that may follow a `#`.
-    pub proxies: &'a [Arc<str>],
+    pub exits: &'a ExitNames,
     pub warnings: &'a mut Warnings,
 }
 
@@ -157,7 +156,7 @@ impl ServerReader<'_> {
     }
 
     fn option(&mut self, option: &str, remote: &mut Remote) -> Result<(), Error> {
-        let is_proxy = self.proxies.iter().any(|name| **name == *option);
+        let is_proxy = self.exits.contains(option);
         let Some((key, value)) = option.split_once('=').filter(|_| !is_proxy) else {
             match option {
                 "RULES" if !is_proxy => remote.follows_rules = true,
@@ -191,7 +190,7 @@ impl ServerReader<'_> {
 
     /// As in mihomo, a name that is no exit's is an interface's.
     fn exit(&mut self, name: &str, remote: &mut Remote) -> Result<(), Error> {
-        let error = match rules::target(name, self.proxies) {
+        let error = match self.exits.target(name) {
             Ok(target) if target.rejects() => {
                 let error = Error::new(format!("no query can leave through {}", quote(name)));
                 return Err(error.fix("write `rcode://success` for an empty answer"));
@@ -208,9 +207,8 @@ impl ServerReader<'_> {
         if is_loopback || if_nametoindex(name).is_ok() {
             return Ok(());
         }
-        let exits = self.proxies.iter().map(AsRef::as_ref).chain(["DIRECT"]);
         let could_be_interface = name.len() < 16 && name.bytes().all(|it| it.is_ascii_graphic());
-        if !could_be_interface || closest(name, exits).is_some() {
+        if !could_be_interface || self.exits.closest(name).is_some() {
             return Err(error);
         }
         let why = "no node, group or interface has these names, so the DNS servers that name them \

@@ -7,9 +7,12 @@ use std::time::Duration;
 use super::reader::{self, Table, Value};
 use super::source::{self, Download, SourceKeys};
 use super::subscription::{Collector, NodeList, Overrides, Preparation};
-use super::{Error, HealthCheck, NodeDefaults, Origin, Target, Warnings, quote};
+use super::target::ExitNames;
+use super::{Error, HealthCheck, NodeDefaults, Origin, Warnings};
 
 const MAX_PROVIDERS: usize = 64;
+/// Holds the downloads that have no `path`.
+const FOLDER: &str = "proxies";
 const FILE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,7 +39,7 @@ pub(super) fn read(
     section: Value<'_>,
     defaults: &NodeDefaults,
     base_dir: &Path,
-    target: &dyn Fn(&str) -> Result<Target, Error>,
+    exits: &ExitNames,
     warnings: &mut Warnings,
 ) -> Result<Vec<ProxyProvider>, Error> {
     let mut providers: Vec<ProxyProvider> = Vec::new();
@@ -44,25 +47,59 @@ pub(super) fn read(
         if providers.len() == MAX_PROVIDERS {
             return Err(value.error(format!("more than {MAX_PROVIDERS} proxy providers")));
         }
-        let mut table = value.table()?;
-        let overrides = table.read("override", |value| {
-            Overrides::read(value, defaults, base_dir, warnings)
-        })?;
-        let preparation = Preparation::read(&mut table, defaults, overrides.unwrap_or_default())?;
-        let provider = ProxyProvider {
+        let provider = provider(name, value, defaults, base_dir, exits, warnings);
+        // The groups that name a bad one are not at fault.
+        let mut provider = value.recover(provider)?.unwrap_or_else(|| ProxyProvider {
             name: name.into(),
-            check: table.read("health-check", health_check)?.flatten(),
-            source: source(&mut table, &preparation, base_dir, target)?,
-            preparation,
-        };
-        table.finish()?;
-        if let Some(other) = providers.iter().find(|other| clash(other, &provider)) {
-            let error = value.error(format!("{} has the same `path`", quote(&other.name)));
-            return Err(error.fix("give each provider a file of its own, or leave `path` out"));
+            source: NodeSource::Inline(NodeList::default()),
+            preparation: Preparation::default(),
+            check: None,
+        });
+        if providers.iter().any(|other| clash(other, &provider))
+            && let NodeSource::Http(download) = &mut provider.source
+        {
+            download.path = base_dir.join(FOLDER).join(download.url_digest());
+            let message =
+                "these providers repeat another's `path`, so they are kept under `proxies/`";
+            warnings.about(name, message);
         }
         providers.push(provider);
     }
     Ok(providers)
+}
+
+fn provider(
+    name: &str,
+    value: Value<'_>,
+    defaults: &NodeDefaults,
+    base_dir: &Path,
+    exits: &ExitNames,
+    warnings: &mut Warnings,
+) -> Result<ProxyProvider, Error> {
+    let mut table = value.table()?;
+    let overrides = table.read("override", |value| {
+        Overrides::read(value, defaults, base_dir, warnings)
+    })?;
+    let preparation = Preparation::read(&mut table, defaults, overrides.unwrap_or_default())?;
+    let check = table.read("health-check", health_check)?.flatten();
+    let mut source = source(&mut table, &preparation, base_dir, exits)?;
+    if preparation.needs_dialer {
+        source = without_nodes("`dialer-proxy` is not supported, so its nodes are left out");
+    }
+    table.finish()?;
+    Ok(ProxyProvider {
+        name: name.into(),
+        source,
+        preparation,
+        check,
+    })
+}
+
+fn without_nodes(why: &str) -> NodeSource {
+    NodeSource::Inline(NodeList {
+        warnings: vec![why.into()],
+        ..NodeList::default()
+    })
 }
 
 fn clash(one: &ProxyProvider, other: &ProxyProvider) -> bool {
@@ -83,12 +120,12 @@ fn source(
     table: &mut Table<'_>,
     preparation: &Preparation,
     base_dir: &Path,
-    target: &dyn Fn(&str) -> Result<Target, Error>,
+    exits: &ExitNames,
 ) -> Result<NodeSource, Error> {
     let kind = table.require("type")?;
     let kind = kind.choice(&["http", "file", "inline"].map(|kind| (kind, kind)))?;
-    let keys = SourceKeys::read(table, base_dir, target)?;
-    let url = table.get("url");
+    let keys = SourceKeys::read(table, base_dir, &|name| exits.target(name))?;
+    let url = table.get_verbatim("url");
     let payload = table.get("payload");
     Ok(match kind {
         "inline" => {
@@ -109,8 +146,15 @@ fn source(
                 .map_or(FILE_INTERVAL, |it| it.min(FILE_INTERVAL)),
         },
         _ => {
-            let url = source::url(url.ok_or_else(|| table.missing("url"))?)?;
-            NodeSource::Http(keys.download(url, &base_dir.join("proxies"), reader::MAX_BYTES))
+            // Templates have slots for more subscriptions than most people fill in.
+            match source::url(url.ok_or_else(|| table.missing("url"))?) {
+                Ok(url) => {
+                    NodeSource::Http(keys.download(url, &base_dir.join(FOLDER), reader::MAX_BYTES))
+                }
+                Err(_) => without_nodes(
+                    "its `url` does not start with https:// or http://, so it has no nodes",
+                ),
+            }
         }
     })
 }

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Condition, Error, quote};
+use super::condition::Condition;
+use super::reader::{Error, quote};
+use super::target::Target;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
@@ -13,53 +15,53 @@ pub struct Rule {
     pub payload: Box<str>,
     pub condition: Condition,
     pub target: Target,
+    /// Its place in `rules`, from 1, or that of the `SUB-RULE` there that leads to it.
+    pub number: usize,
     /// `None` for the `MATCH` that a file leaves out.
     pub line: Option<u32>,
+    pub within: Option<Arc<SubRule>>,
+}
+
+/// A `SUB-RULE`. The rules of the list that it names apply only where its condition holds.
+#[derive(Debug, PartialEq)]
+pub struct SubRule {
+    pub payload: Box<str>,
+    pub name: Box<str>,
+    pub condition: Condition,
+    pub outer: Option<Arc<Self>>,
 }
 
 impl Rule {
-    /// Blames the rule, which is at `index` of the list.
-    pub fn blame(&self, index: usize, error: Error) -> Error {
+    pub fn blame(&self, error: Error) -> Error {
         let error = error.prefixed(&format!("{}: ", quote(&self.to_string())));
-        error.at(self.line, format!("rules[{}]", index + 1))
+        error.at(self.line, format!("rules[{}]", self.number))
+    }
+}
+
+impl SubRule {
+    /// This one and those around it, from the inside out.
+    pub fn and_outer(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |sub_rule| sub_rule.outer.as_deref())
+    }
+}
+
+impl fmt::Display for SubRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(outer) = &self.outer {
+            write!(f, "{outer} > ")?;
+        }
+        write!(f, "SUB-RULE,{},{}", self.payload, self.name)
     }
 }
 
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(within) = &self.within {
+            write!(f, "{within} > ")?;
+        }
         let comma = if self.payload.is_empty() { "" } else { "," };
         let target = self.target.name();
         write!(f, "{}{comma}{},{target}", self.kind, self.payload)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Target {
-    Direct,
-    Reject,
-    RejectDrop,
-    /// A name that the config defines.
-    Proxy(Arc<str>),
-}
-
-impl Target {
-    /// The target that needs no definition, in any case.
-    pub fn built_in(name: &str) -> Option<Self> {
-        let mut targets = [Self::Direct, Self::Reject, Self::RejectDrop].into_iter();
-        targets.find(|target| target.name().eq_ignore_ascii_case(name))
-    }
-
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Direct => "DIRECT",
-            Self::Reject => "REJECT",
-            Self::RejectDrop => "REJECT-DROP",
-            Self::Proxy(name) => name,
-        }
-    }
-
-    pub fn rejects(&self) -> bool {
-        matches!(self, Self::Reject | Self::RejectDrop)
     }
 }
 

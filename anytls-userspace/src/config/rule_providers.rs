@@ -1,12 +1,12 @@
 //! The `rule-providers` section.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::reader::{Table, Value};
 use super::source::{self, Download, SourceKeys};
-use super::{Condition, End, Error, NamePattern, Warnings, quote, rules};
+use super::target::ExitNames;
+use super::{Condition, End, Error, NamePattern, Warnings, quote};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct RuleProvider {
@@ -60,7 +60,7 @@ const MAX_PROVIDERS: usize = 1024;
 pub(super) fn read(
     section: Value<'_>,
     base_dir: &Path,
-    proxies: &[Arc<str>],
+    exits: &ExitNames,
     warnings: &mut Warnings,
 ) -> Result<Vec<RuleProvider>, Error> {
     let mut providers: Vec<RuleProvider> = Vec::new();
@@ -68,7 +68,14 @@ pub(super) fn read(
         if providers.len() == MAX_PROVIDERS {
             return Err(value.error(format!("more than {MAX_PROVIDERS} rule providers")));
         }
-        let mut provider = provider(name, value.table()?, base_dir, proxies)?;
+        let provider = (value.table()).and_then(|table| provider(name, table, base_dir, exits));
+        // The rules that name a bad one are not at fault.
+        let mut provider = value.recover(provider)?.unwrap_or_else(|| RuleProvider {
+            name: name.into(),
+            behavior: Behavior::Classical,
+            source: ListSource::Inline(Vec::new()),
+            text_copy: None,
+        });
         if providers.iter().any(|other| clash(other, &provider))
             && let ListSource::Http(download) = &mut provider.source
         {
@@ -90,7 +97,7 @@ fn provider(
     name: &str,
     mut table: Table<'_>,
     base_dir: &Path,
-    proxies: &[Arc<str>],
+    exits: &ExitNames,
 ) -> Result<RuleProvider, Error> {
     let kind = table.require("type")?;
     let kind = kind.choice(&["http", "file", "inline"].map(|kind| (kind, kind)))?;
@@ -107,7 +114,7 @@ fn provider(
         (None, Some("srs" | "binary" | "source" | "json")) => Behavior::Classical,
         (None, _) => return Err(table.missing("behavior")),
     };
-    let keys = SourceKeys::read(&mut table, base_dir, &|name| rules::target(name, proxies))?;
+    let keys = SourceKeys::read(&mut table, base_dir, &|name| exits.target(name))?;
     let url = table.read("url", source::url)?;
     let payload = table.get("payload");
     let stem = (url.as_ref()).and_then(|url| url.expose().strip_suffix(".mrs"));
@@ -138,11 +145,10 @@ fn provider(
 }
 
 fn inline(payload: Option<Value<'_>>, behavior: Behavior) -> Result<Vec<Condition>, Error> {
-    let entries = payload.map(Value::list).transpose()?.into_iter().flatten();
     let parse = |entry: Value<'_>| {
         let text = entry.word()?;
         let blame = |error: Error| entry.place(error.prefixed(&format!("{}: ", quote(text))));
         behavior.parse(text).map_err(blame)
     };
-    entries.map(parse).collect()
+    payload.map_or(Ok(Vec::new()), |list| list.each(parse))
 }

@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::condition::Parts;
-use super::reader::{Table, Value};
-use super::{
-    Condition, Error, Geodata, Lan, Mode, Rule, RuleProvider, Target, Warnings, closest, quote,
-    rule_providers,
-};
+use super::geodata::Geodata;
+use super::lan::Lan;
+use super::reader::{Error, Table, Value, Warnings};
+use super::rule::{Mode, Rule};
+use super::rule_list::RuleReader;
+use super::rule_providers::{self, RuleProvider};
+use super::target::{ExitNames, GLOBAL, Target};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
@@ -32,6 +33,7 @@ impl Rules {
 /// The keys, fetched before the names that they refer to are known.
 pub(super) struct Sections<'a> {
     rules: Option<Value<'a>>,
+    sub_rules: Option<Value<'a>>,
     providers: Option<Value<'a>>,
     geodata: Geodata,
     mode: Mode,
@@ -43,6 +45,7 @@ impl<'a> Sections<'a> {
         let mode = top.read("mode", |value| value.choice(&Mode::NAMES))?;
         Ok(Self {
             rules: top.get("rules"),
+            sub_rules: top.get("sub-rules"),
             providers: top.get("rule-providers"),
             geodata: Geodata::read(top, base_dir)?,
             mode: mode.unwrap_or_default(),
@@ -50,26 +53,26 @@ impl<'a> Sections<'a> {
         })
     }
 
-    /// `proxies` holds every name that a rule may send flows to. Without rules, the first gets all.
     pub fn read(
         self,
-        proxies: &[Arc<str>],
+        exits: &ExitNames,
         lan: Option<&Lan>,
         base_dir: &Path,
         warnings: &mut Warnings,
     ) -> Result<Rules, Error> {
         let providers = match self.providers {
-            Some(section) => rule_providers::read(section, base_dir, proxies, warnings)?,
+            Some(section) => rule_providers::read(section, base_dir, exits, warnings)?,
             None => Vec::new(),
         };
-        let names = Names {
-            proxies,
-            providers: &providers,
+        let mut reader = RuleReader {
+            exits,
+            providers: providers.iter().map(|provider| &*provider.name).collect(),
             interfaces: lan.map_or(&[], |lan| &lan.interfaces),
+            warnings,
         };
-        let list = list(self.rules, &names, warnings)?;
+        let list = reader.read(self.rules, self.sub_rules)?;
         Ok(Rules {
-            global: global(&list, proxies),
+            global: global(&list, exits),
             list: list.into(),
             providers,
             geodata: self.geodata,
@@ -79,126 +82,12 @@ impl<'a> Sections<'a> {
     }
 }
 
-/// What a rule may refer to.
-struct Names<'a> {
-    proxies: &'a [Arc<str>],
-    providers: &'a [RuleProvider],
-    interfaces: &'a [String],
-}
-
-fn list(
-    section: Option<Value<'_>>,
-    names: &Names<'_>,
-    warnings: &mut Warnings,
-) -> Result<Vec<Rule>, Error> {
-    let ends_in_match = |rules: &[Rule]| rules.last().is_some_and(|rule| rule.kind == "MATCH");
-    let mut rules = Vec::new();
-    for entry in section.map(Value::list).transpose()?.into_iter().flatten() {
-        let text = entry.word()?;
-        let rule = match parse(text, entry.line(), names, warnings) {
-            Ok(rule) => rule,
-            Err(error) if error.is_unsupported() => {
-                warnings.about(
-                    text,
-                    &format!("{}, so these rules are left out", error.cause()),
-                );
-                continue;
-            }
-            Err(error) => {
-                let error = entry.place(error.prefixed(&format!("{}: ", quote(text))));
-                entry.note(error)?;
-                continue;
-            }
-        };
-        if ends_in_match(&rules) {
-            warnings.about(text, "these rules come after MATCH, so they never apply");
-        } else {
-            rules.push(rule);
-        }
-    }
-    if !ends_in_match(&rules) {
-        let target = if rules.is_empty() {
-            (names.proxies.first().cloned()).map_or(Target::Direct, Target::Proxy)
-        } else {
-            warnings.push("the rules do not end in MATCH, so whatever they miss goes DIRECT");
-            Target::Direct
-        };
-        rules.push(Rule {
-            kind: "MATCH",
-            payload: "".into(),
-            condition: Condition::ALWAYS,
-            target,
-            line: None,
-        });
-    }
-    Ok(rules)
-}
-
-fn parse(
-    text: &str,
-    line: Option<u32>,
-    names: &Names<'_>,
-    warnings: &mut Warnings,
-) -> Result<Rule, Error> {
-    let parts = Parts::split(text, true)?;
-    let condition = parts.condition(0)?;
-    let providers = || names.providers.iter().map(|provider| &*provider.name);
-    let mut undefined = None;
-    condition.walk(&mut |part| match part {
-        Condition::RuleSet(name) if !providers().any(|known| known == &**name) => {
-            undefined = Some(name);
-        }
-        Condition::Interface(name) if !names.interfaces.iter().any(|known| known == &**name) => {
-            warnings.about(
-                name,
-                "IN-NAME never matches these, as `lan` does not list them",
-            );
-        }
-        _ if *part == Condition::NEVER => {
-            warnings.about(
-                text,
-                "a router sees no processes, so these rules never match one",
-            );
-        }
-        _ => {}
-    });
-    if let Some(name) = undefined {
-        let error = Error::new(format!("no rule provider is named {}", quote(name)));
-        return Err(match closest(name, providers()) {
-            Some(name) => error.fix(format!("did you mean {}?", quote(name))),
-            None => error.fix("add it under `rule-providers`"),
-        });
-    }
-    Ok(Rule {
-        kind: parts.kind,
-        payload: parts.payload.into(),
-        condition,
-        target: target(parts.target, names.proxies)?,
-        line,
-    })
-}
-
-pub(super) fn target(name: &str, proxies: &[Arc<str>]) -> Result<Target, Error> {
-    if let Some(proxy) = proxies.iter().find(|proxy| ***proxy == *name) {
-        return Ok(Target::Proxy(proxy.clone()));
-    }
-    Target::built_in(name).ok_or_else(|| {
-        let error = Error::new(format!("no node or group is named {}", quote(name)));
-        let names = proxies.iter().map(AsRef::as_ref);
-        match closest(name, names.chain(["DIRECT", "REJECT", "REJECT-DROP"])) {
-            Some(name) => error.fix(format!("did you mean {}?", quote(name))),
-            None => error.fix("use a name that the file defines, DIRECT or REJECT"),
-        }
-    })
-}
-
-/// The group `GLOBAL`, else the proxy of the last rule that has one, else the first proxy.
-fn global(rules: &[Rule], proxies: &[Arc<str>]) -> Target {
-    let named = proxies.iter().find(|name| &***name == "GLOBAL");
-    let last = rules.iter().rev().find_map(|rule| match &rule.target {
-        Target::Proxy(name) => Some(name),
-        _ => None,
-    });
-    let chosen = named.or(last).or(proxies.first());
-    chosen.cloned().map_or(Target::Direct, Target::Proxy)
+/// The group `GLOBAL`, else the exit of the last rule that always leads somewhere, else the first.
+fn global(rules: &[Rule], exits: &ExitNames) -> Target {
+    let is_exit = |target: &Target| matches!(target, Target::Proxy(name) if exits.contains(name));
+    let named = Some(Target::Proxy(GLOBAL.into())).filter(is_exit);
+    let mut targets = rules.iter().rev().map(|rule| &rule.target);
+    let last = targets.find(|target| is_exit(target) && !exits.may_pass(target));
+    let first = exits.default.clone().map(Target::Proxy);
+    named.or(last.cloned()).or(first).unwrap_or(Target::Direct)
 }

@@ -237,6 +237,10 @@ fn keys_that_change_no_route_are_warnings_at_most() {
         ("rule: [x]\nrules: ['MATCH,a']".into(), "`rule (line 7)`"),
         (provider("health-check: {enable: true, method: HEAD}"), "`method (line 7)`"),
         (provider("override: {client-fingerprint: chrome}"), "`client-fingerprint`"),
+        ("rules: ['DOMAIN-SUFFIX,中国,GLOBAL', 'DST-PORT,1,PASS', 'MATCH,COMPATIBLE']".into(), ""),
+        ("rules: ['DOMAIN,b.example/x,a', 'MATCH,a']".into(), "so they never match"),
+        ("rules: ['DOMAIN,b.example,a,force-remote-dns', 'MATCH,a']".into(), "an option"),
+        ("rules: ['DSCP,4,a', 'IN-TYPE,TUN,a', 'MATCH,a']".into(), "`DSCP,4,a`, `IN-TYPE,TUN,a`"),
         ("external-controller: 0.0.0.0:9090".into(), "the API and its dashboard are off"),
     ];
     for (more, expected) in cases {

@@ -37,7 +37,9 @@ impl Outbounds {
                 )
                 .await??,
             )),
-            Target::Reject | Target::RejectDrop => Err(io::Error::other(Error::Rejected)),
+            Target::Reject | Target::RejectDrop | Target::Pass(_) => {
+                Err(io::Error::other(Error::Rejected))
+            }
         }
     }
 

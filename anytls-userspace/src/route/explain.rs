@@ -49,7 +49,7 @@ pub struct Explanation {
     pub mode: Mode,
     /// `None` where the rules are not consulted.
     pub rule: Option<String>,
-    /// The rule's place in the list, from 1.
+    /// The place in `rules`, from 1, of the rule or of the `SUB-RULE` that leads to it.
     pub rule_number: Option<usize>,
     pub target: String,
     /// What a group stands for now; otherwise the target.
@@ -131,7 +131,7 @@ impl Router {
             explanation.decided_by = Decider::Daemon;
         }
         explanation.rule = decision.rule.map(|rule| rule_set.rules()[rule].to_string());
-        explanation.rule_number = decision.rule.map(|rule| rule + 1);
+        explanation.rule_number = decision.rule.map(|rule| rule_set.rules()[rule].number);
         explanation.target = decision.target.name().into();
         explanation.exit = exit.name().into();
         explanation

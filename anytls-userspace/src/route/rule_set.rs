@@ -1,22 +1,16 @@
 //! One rule set, ready for questions. It never changes: a reload makes another.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::facts::{Fact, Facts, normal_name};
 use super::kernel::compile;
 use super::lists::Lists;
-use super::loader::{Loader, Union};
+use super::loader::Loader;
 use super::matcher::{Matcher, Truth};
-use crate::config::{
-    Condition, Config, DnsPolicy, Error, Mode, NamePattern, Rule, RuleProvider, Rules, Target,
-};
+use super::steps::{self, Step};
+use crate::config::{Config, DnsPolicy, Error, GLOBAL, Mode, Rule, RuleProvider, Rules, Target};
 use crate::flow::Metadata;
-
-/// Bounds the search for the very rule that matched within a step.
-const MAX_RULES_PER_STEP: usize = 256;
 
 /// The groups that are set to a built-in target, which the kernel can then carry out itself.
 pub type Shortcuts = HashMap<Arc<str>, Target>;
@@ -24,6 +18,9 @@ pub type Shortcuts = HashMap<Arc<str>, Target>;
 #[derive(Clone, Debug)]
 pub struct RuleSet {
     pub(super) config: Arc<Rules>,
+    /// As the file has them.
+    loaded: Arc<[Step]>,
+    /// With `PASS` and `GLOBAL` worked out for the present selections.
     steps: Arc<[Step]>,
     lists: Arc<Lists>,
     mode: Mode,
@@ -43,14 +40,6 @@ pub struct Decision<'a> {
     pub target: &'a Target,
 }
 
-/// One rule, or a run of plain ones with the same target, which are then looked up at once.
-#[derive(Debug)]
-pub(super) struct Step {
-    pub matcher: Matcher,
-    pub target: Target,
-    pub rules: Range<usize>,
-}
-
 impl RuleSet {
     /// Reads the categories and lists that the rules name, so it blocks.
     pub fn new(config: &Config) -> Result<Self, Error> {
@@ -67,25 +56,7 @@ impl RuleSet {
         earlier: &Lists,
     ) -> Result<Self, Error> {
         let mut loader = Loader::new(&rules, earlier);
-        let mut steps = Vec::new();
-        let mut next = 0;
-        let belong_together = |one: &Rule, other: &Rule| {
-            one.target == other.target && is_plain(&one.condition) && is_plain(&other.condition)
-        };
-        let runs = rules.list.chunk_by(belong_together);
-        for run in runs.flat_map(|run| run.chunks(MAX_RULES_PER_STEP)) {
-            let mut union = Union::default();
-            for (index, rule) in (next..).zip(run) {
-                let added = loader.add(&mut union, &rule.condition);
-                added.map_err(|error| rule.blame(index, error))?;
-            }
-            steps.push(Step {
-                matcher: union.finish(),
-                target: run[0].target.clone(),
-                rules: next..next + run.len(),
-            });
-            next += run.len();
-        }
+        let steps = steps::load(&rules.list, &mut loader)?;
         let (mut has_name_rules, mut has_device_rules) = (false, false);
         for step in &steps {
             let mut visit = |test: &Matcher| {
@@ -102,9 +73,10 @@ impl RuleSet {
                 let place = |error: Error| error.at(policy.line, policy.effect.key().into());
                 loader.matcher(&policy.names).map_err(place)
             });
-        Ok(Self {
+        let rule_set = Self {
             dns_matchers: dns_matchers.collect::<Result<_, _>>()?,
-            steps: steps.into(),
+            loaded: steps.into(),
+            steps: Arc::default(),
             lists: loader.finish().into(),
             mode: Mode::Rule,
             shortcuts: Arc::default(),
@@ -112,7 +84,24 @@ impl RuleSet {
             has_device_rules,
             dns_policies,
             config: rules,
-        })
+        };
+        Ok(rule_set.with_steps())
+    }
+
+    /// Needed whenever `shortcuts` or the global target has changed.
+    fn with_steps(self) -> Self {
+        let steps = self.loaded.iter().cloned().map(|mut step| {
+            if step.target.name() == GLOBAL {
+                step.target.clone_from(&self.config.global);
+            }
+            step
+        });
+        let skip = |target: &Target| match self.shortcut(target) {
+            Target::Pass(skip) => Some(*skip),
+            _ => None,
+        };
+        let steps = steps::without_passing(steps, &self.config.list, skip);
+        Self { steps, ..self }
     }
 
     pub fn rules(&self) -> &[Rule] {
@@ -192,7 +181,8 @@ impl RuleSet {
             mode: self.mode,
             shortcuts: self.shortcuts.clone(),
             ..Self::load(self.config.clone(), self.dns_policies.clone(), &self.lists)?
-        })
+        }
+        .with_steps())
     }
 
     /// The built-in target that a group is set to, or else `target`.
@@ -225,6 +215,7 @@ impl RuleSet {
             config: config.into(),
             ..self.clone()
         }
+        .with_steps()
     }
 
     pub fn with_mode(&self, mode: Mode) -> Self {
@@ -239,6 +230,7 @@ impl RuleSet {
             shortcuts,
             ..self.clone()
         }
+        .with_steps()
     }
 
     /// Where everything goes, unless the mode leaves that to the rules.
@@ -280,39 +272,9 @@ impl RuleSet {
             let target = self.forced().unwrap_or(&Target::Direct);
             return Decision { rule: None, target };
         };
-        let mut indices = step.rules.clone();
-        let rule = indices.find(|index| plainly_matches(&self.rules()[*index].condition, facts));
         Decision {
-            rule: Some(rule.unwrap_or(step.rules.start)),
+            rule: Some(step.matching_rule(self.rules(), facts)),
             target: &step.target,
         }
-    }
-}
-
-/// Whether [`plainly_matches`] can judge it.
-fn is_plain(condition: &Condition) -> bool {
-    match condition {
-        Condition::Name(
-            NamePattern::Exact(_) | NamePattern::Suffix(_) | NamePattern::Keyword(_),
-        )
-        | Condition::Prefix(..) => true,
-        Condition::NoResolve(inner) => is_plain(inner),
-        _ => false,
-    }
-}
-
-fn plainly_matches(condition: &Condition, facts: &Facts<'_>) -> bool {
-    match (condition, facts.name) {
-        (Condition::Name(NamePattern::Exact(exact)), Fact::Is(name)) => name == &**exact,
-        (Condition::Name(NamePattern::Keyword(word)), Fact::Is(name)) => name.contains(&**word),
-        (Condition::Name(NamePattern::Suffix(suffix)), Fact::Is(name)) => name
-            .strip_suffix(&**suffix)
-            .is_some_and(|rest| rest.is_empty() || rest.ends_with('.')),
-        (Condition::Prefix(end, prefix), _) => {
-            let address: Fact<IpAddr> = end.pick(facts.source, facts.destination);
-            matches!(address, Fact::Is(address) if prefix.contains(&address))
-        }
-        (Condition::NoResolve(inner), _) => plainly_matches(inner, facts),
-        _ => false,
     }
 }

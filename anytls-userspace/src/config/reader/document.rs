@@ -3,7 +3,7 @@
 //! Scalars stay text until a getter asks for a type, so `007` is a fine password and `"443"` a fine
 //! port. Getters never repeat a value in their errors, since it may be a secret.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt::{Display, Write as _};
 use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
@@ -15,6 +15,8 @@ use super::words::{closest, quote};
 pub(super) const MERGE: &str = "<<";
 /// Reading stops at this many.
 const MAX_ERRORS: usize = 50;
+/// Or at this many with their repeats, since making each may have taken a search.
+const MAX_REPEATS: usize = 2000;
 
 /// All values in one array, each followed by its descendants, with aliases expanded.
 #[derive(Debug, Default)]
@@ -25,6 +27,7 @@ pub struct Document {
     pub(super) anchors: Vec<u32>,
     /// `None` unless [`Self::read_whole`] is collecting them.
     errors: RefCell<Option<Vec<Error>>>,
+    repeats: Cell<usize>,
     warnings: RefCell<Warnings>,
 }
 
@@ -81,7 +84,7 @@ impl Document {
             self.note(error);
         }
         let mut errors = self.errors.take().unwrap_or_default();
-        if errors.len() == MAX_ERRORS {
+        if errors.len() == MAX_ERRORS || self.repeats.get() >= MAX_REPEATS {
             errors.push(Error::new("there may be more errors"));
         }
         Error::join(errors).map_or_else(|| Ok((outcome?, self.warnings.take())), Err)
@@ -93,10 +96,12 @@ impl Document {
         let Some(errors) = errors.as_mut().filter(|it| it.len() < MAX_ERRORS) else {
             return false;
         };
-        if !errors.iter().any(|known| known.repeats(error)) {
+        if errors.iter().any(|known| known.repeats(error)) {
+            self.repeats.set(self.repeats.get() + 1);
+        } else {
             errors.push(error.clone());
         }
-        true
+        self.repeats.get() < MAX_REPEATS
     }
 
     pub(super) fn push(&mut self, kind: Kind) -> usize {

@@ -14,7 +14,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 pub use overrides::Overrides;
 
 use super::reader::Table;
-use super::{Error, Filter, Node, NodeDefaults, NodeReader, Origin, Warnings, groups, proxies};
+use super::{Error, Filter, Node, NodeDefaults, NodeReader, Origin, Warnings, filter, proxies};
 use crate::net::UrlParts;
 use crate::text;
 
@@ -41,6 +41,8 @@ pub struct Preparation {
     defaults: NodeDefaults,
     filter: Filter,
     excludes_all: bool,
+    /// The nodes are to be reached through another one, and must not be reached without.
+    pub(super) needs_dialer: bool,
     overrides: Overrides,
 }
 
@@ -50,11 +52,11 @@ impl Preparation {
         defaults: &NodeDefaults,
         overrides: Overrides,
     ) -> Result<Self, Error> {
-        overrides::refuse_dialer(table)?;
         Ok(Self {
+            needs_dialer: overrides::names_dialer(table) || overrides.needs_dialer,
             defaults: defaults.clone(),
             filter: Filter::read(table)?,
-            excludes_all: groups::excludes_anytls(table)?,
+            excludes_all: filter::excludes_anytls(table)?,
             overrides,
         })
     }
@@ -152,6 +154,7 @@ impl<'a> Collector<'a> {
             filter,
             excludes_all,
             overrides,
+            ..
         } = self.preparation;
         let mut nodes = self.nodes;
         nodes.retain(|_| !excludes_all);

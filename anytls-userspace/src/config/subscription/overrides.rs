@@ -14,6 +14,7 @@ use crate::net::tls::Trust;
 pub struct Overrides {
     /// Those keys that the top level of the file has too, as typed.
     settings: Vec<(String, String)>,
+    pub needs_dialer: bool,
     udp: Option<bool>,
     sni: Option<ServerName<'static>>,
     skip_verify: Option<bool>,
@@ -39,10 +40,10 @@ impl Overrides {
         let settings = settings.map(|(key, value)| Ok((key.into(), value.text()?.into())));
         let settings = settings.collect::<Result<_, Error>>()?;
 
-        refuse_dialer(&mut table)?;
         let pin = table.read("fingerprint", proxies::pin)?.map(Trust::Pin);
         let overrides = Self {
             settings,
+            needs_dialer: names_dialer(&mut table),
             udp: table.read("udp", Value::boolean)?,
             sni: table.read("sni", proxies::host)?,
             skip_verify: table.read("skip-cert-verify", Value::boolean)?,
@@ -121,16 +122,9 @@ impl Overrides {
     }
 }
 
-pub fn refuse_dialer(table: &mut Table<'_>) -> Result<(), Error> {
-    match table
-        .get("dialer-proxy")
-        .filter(|value| value.word().is_ok())
-    {
-        Some(value) => Err(value
-            .error("`dialer-proxy` is not supported")
-            .fix("remove it to reach these nodes directly")),
-        None => Ok(()),
-    }
+pub fn names_dialer(table: &mut Table<'_>) -> bool {
+    let dialer = table.get("dialer-proxy");
+    dialer.is_some_and(|value| value.word().is_ok())
 }
 
 fn renames(value: Value<'_>) -> Result<Vec<(Pattern, String)>, Error> {

@@ -8,8 +8,8 @@ use crate::config::{End, Error, Network, Target};
 use crate::route::RuleSet;
 use crate::route::facts::{Fact, Facts};
 use crate::route::matcher::{Matcher, Truth};
-use crate::route::rule_set::Step;
 use crate::route::sets::AddressSet;
+use crate::route::steps::Step;
 
 pub const TO_DAEMON: Diagram = Diagram::Leaf(only(Verdict::Proxy));
 
@@ -78,8 +78,7 @@ fn first_match(rule_set: &RuleSet, steps: &[&Step], facts: &Facts<'_>) -> Result
     } else {
         first_match(rule_set, front, facts)?.on(MISS, &first_match(rule_set, back, facts)?)
     };
-    let index = step.rules.start;
-    diagram.map_err(|TooLarge| rule_set.rules()[index].blame(index, too_large()))
+    diagram.map_err(|TooLarge| rule_set.rules()[step.rules.start].blame(too_large()))
 }
 
 fn choose(
@@ -160,7 +159,7 @@ fn port(port: u16) -> Matcher {
 fn leaf(target: &Target) -> Diagram {
     Diagram::Leaf(only(match target {
         Target::Direct => Verdict::Direct,
-        Target::Reject => Verdict::Reject,
+        Target::Reject | Target::Pass(_) => Verdict::Reject,
         Target::RejectDrop => Verdict::Drop,
         Target::Proxy(_) => Verdict::Proxy,
     }))

@@ -126,7 +126,7 @@ fn a_bad_rule_is_named_with_its_fault() {
     let cases = [
         ("DOMAIN-SUFIX,x.example,a", "did you mean `DOMAIN-SUFFIX`?"),
         ("DOMAIN,x.example", "expected `DOMAIN,VALUE,TARGET`"),
-        ("DOMAIN,x.example,y.example,a", "too many commas"),
+        ("DOMAIN,x.example,y.example,a", "no node or group is named `y.example`"),
         ("DOMAIN-REGEX,(x,a", "bad regular expression"),
         ("DOMAIN-REGEX,(a{999}){999},a", "bad regular expression"),
         ("IP-CIDR,203.0.113.0/33,a", "expected a prefix"),
@@ -138,7 +138,8 @@ fn a_bad_rule_is_named_with_its_fault() {
         ("AND,((NETWORK,tcp),(DST-PORT,1),a", "parentheses"),
         ("NOT,((NETWORK,tcp),(DST-PORT,1)),a", "exactly one"),
         (&deep, "more than 16 deep"),
-        ("MATCH,x,a", "expected `MATCH,TARGET`"),
+        ("MATCH", "expected `MATCH,TARGET`"),
+        ("SUB-RULE,(NETWORK,tcp),x", "no list named `x`"),
         ("IP-ASN,cn,a", "expected the number"),
     ];
     for (rule, fault) in cases {

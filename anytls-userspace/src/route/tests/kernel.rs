@@ -59,8 +59,11 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
         let model = Model::new(&mut random);
         let rules: Vec<_> = model.rules.iter().map(String::as_str).collect();
         let sniffs = random.u8(..4) == 0;
-        let more = format!("{}sniff-unknown: {sniffs}", model.providers);
+        let more = format!("{}sniff-unknown: {sniffs}", model.sections());
+        let selected = model.selected.and_then(config::Target::built_in);
+        let shortcuts: HashMap<_, _> = selected.map(|it| ("g".into(), it)).into_iter().collect();
         let rule_set = router_in(dir.path(), &rules, &more).unwrap();
+        let rule_set = rule_set.with_shortcuts(shortcuts.into());
         router.install(&rule_set).unwrap();
 
         for round in 0..200 {
@@ -130,8 +133,9 @@ fn expected(
         });
         let found = (decision.rule, decision.target.name());
         assert_eq!(found, (Some(rule), target), "{flow:?} {:#?}", model.rules);
-        assert!(rule_set.depends_on_name(&flow) || target == model.decide(opening, None).1);
-        verdict_of(target)
+        let [exit, nameless] = [target, model.decide(opening, None).1].map(|it| model.exit(it));
+        assert!(rule_set.depends_on_name(&flow) || exit == nameless);
+        verdict_of(exit)
     });
     let agree = |one, other| if one == other { one } else { Verdict::Proxy };
     verdicts.reduce(agree).unwrap()

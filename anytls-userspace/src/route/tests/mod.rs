@@ -4,6 +4,7 @@ mod explain;
 mod kernel;
 mod model;
 mod names;
+mod passing;
 
 use std::fs;
 use std::path::Path;

@@ -13,7 +13,16 @@ pub const NAMES: [&str; 7] = [
     "a.example", "x.a.example", "y.x.a.example", "ba.example", "shop.example", "ad1.b.example",
     "b.example",
 ];
-const TARGETS: [&str; 5] = ["DIRECT", "REJECT", "REJECT-DROP", "a", "b"];
+const TARGETS: [&str; 8] = [
+    "DIRECT",
+    "REJECT",
+    "REJECT-DROP",
+    "a",
+    "b",
+    "g",
+    "PASS",
+    "PASS-RULE",
+];
 const PORTS: [u16; 8] = [0, 53, 79, 80, 443, 444, 65_534, 65_535];
 const INTERFACES: [&str; 3] = ["lan0", "guest0", "other0"];
 
@@ -22,8 +31,19 @@ type Check = Box<dyn Fn(&Opening, Option<&str>) -> bool>;
 pub struct Model {
     pub rules: Vec<String>,
     /// The `rule-providers` section.
-    pub providers: String,
-    checks: Vec<(Check, &'static str)>,
+    providers: String,
+    sub_rules: String,
+    entries: Vec<Entry>,
+    /// How many rules there are with the sub-rules written out.
+    count: usize,
+    /// What the group `g` is set to, unless that is a node.
+    pub selected: Option<&'static str>,
+}
+
+enum Entry {
+    /// With its index among all rules.
+    Rule(Check, usize, &'static str),
+    SubRule(Check, Vec<Self>),
 }
 
 impl Model {
@@ -31,27 +51,79 @@ impl Model {
         let mut model = Self {
             rules: Vec::new(),
             providers: "rule-providers:\n".into(),
-            checks: Vec::new(),
+            sub_rules: "sub-rules:\n".into(),
+            entries: Vec::new(),
+            count: 0,
+            selected: pick(
+                random,
+                &[None, Some("PASS"), Some("PASS-RULE"), Some("DIRECT")],
+            ),
         };
+        (model.rules, model.entries) = model.list(random, 16, 2);
+        let target = pick(random, &TARGETS[..5]);
+        model.rules.push(format!("MATCH,{target}"));
+        let last = Entry::Rule(Box::new(|_, _| true), model.count, target);
+        model.entries.push(last);
+        model
+    }
+
+    /// What the rules refer to.
+    pub fn sections(&self) -> String {
+        let group =
+            "proxy-groups: [{name: g, type: select, proxies: [a, PASS, PASS-RULE, DIRECT]}]";
+        format!("{}{}{group}\n", self.providers, self.sub_rules)
+    }
+
+    /// The first rule that matches and passes nothing on, and its target.
+    pub fn decide(&self, flow: &Opening, name: Option<&str>) -> (usize, &'static str) {
+        let each = self.entries.iter();
+        let mut matches = each.filter_map(|entry| self.outcome(entry, flow, name));
+        matches.find(|(_, it)| self.exit(it) != "PASS").unwrap()
+    }
+
+    pub fn exit(&self, target: &'static str) -> &'static str {
+        self.selected.filter(|_| target == "g").unwrap_or(target)
+    }
+
+    fn outcome(
+        &self,
+        entry: &Entry,
+        flow: &Opening,
+        name: Option<&str>,
+    ) -> Option<(usize, &'static str)> {
+        match entry {
+            Entry::Rule(check, index, target) => {
+                (check(flow, name) && self.exit(target) != "PASS-RULE").then_some((*index, *target))
+            }
+            Entry::SubRule(check, _) if !check(flow, name) => None,
+            Entry::SubRule(_, list) => list.iter().find_map(|it| self.outcome(it, flow, name)),
+        }
+    }
+
+    fn list(&mut self, random: &mut Rng, most: usize, depth: u8) -> (Vec<String>, Vec<Entry>) {
+        let (mut texts, mut entries) = (Vec::new(), Vec::new());
         let mut target = pick(random, &TARGETS);
-        for _ in 0..random.usize(..16) {
-            let (text, check) = model.condition(random, 3, true);
+        for _ in 0..random.usize(..most) {
+            let (text, check) = self.condition(random, 3, true);
+            if depth > 0 && random.u8(..5) == 0 {
+                let (inner, list) = self.list(random, 7, depth - 1);
+                let name = self.sub_rules.len();
+                self.sub_rules = format!("{} s{name}: {inner:?}\n", self.sub_rules);
+                // Most conditions seldom hold, and the rules inside should be reached.
+                texts.push(format!("SUB-RULE,(NOT,(({text}))),s{name}"));
+                let negated = move |flow: &Opening, name: Option<&str>| !check(flow, name);
+                entries.push(Entry::SubRule(Box::new(negated), list));
+                continue;
+            }
             let option = pick(random, &["", ",no-resolve"]);
-            model.rules.push(format!("{text},{target}{option}"));
-            model.checks.push((check, target));
+            texts.push(format!("{text},{target}{option}"));
+            entries.push(Entry::Rule(check, self.count, target));
+            self.count += 1;
             if random.u8(..4) > 0 {
                 target = pick(random, &TARGETS);
             }
         }
-        model.rules.push(format!("MATCH,{target}"));
-        model.checks.push((Box::new(|_, _| true), target));
-        model
-    }
-
-    /// The first rule that matches, and its target.
-    pub fn decide(&self, flow: &Opening, name: Option<&str>) -> (usize, &'static str) {
-        let index = self.checks.iter().position(|(check, _)| check(flow, name));
-        (index.unwrap(), self.checks[index.unwrap()].1)
+        (texts, entries)
     }
 
     fn condition(&mut self, random: &mut Rng, depth: u8, lists: bool) -> (String, Check) {
