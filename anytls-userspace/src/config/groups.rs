@@ -165,7 +165,9 @@ impl<'a> GroupReader<'a> {
                 })
         };
         let used = table.read("use", |list| list.each(find))?;
-        Ok(used.unwrap_or_default())
+        let (mut used, mut seen) = (used.unwrap_or_default(), HashSet::new());
+        used.retain(|provider| seen.insert(&provider.name));
+        Ok(used)
     }
 
     fn note_ignored(&mut self, table: &mut Table<'_>, group: &str) {

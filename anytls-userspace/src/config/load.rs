@@ -49,26 +49,18 @@ pub enum OnFailure {
     Block,
 }
 
-#[derive(Debug)]
-pub struct Loaded {
-    pub config: Config,
-    pub warnings: Vec<String>,
-}
-
-pub fn load(path: &Path) -> Result<Loaded, Error> {
+pub fn load(path: &Path, warnings: &mut Warnings) -> Result<Config, Error> {
     reader::read_text(path, reader::MAX_BYTES)
-        .and_then(|text| parse(&text, path.parent().unwrap_or(Path::new(""))))
+        .and_then(|text| from_text(&text, path.parent().unwrap_or(Path::new("")), warnings))
         .map_err(|error| error.in_file(path))
 }
 
 /// Relative paths in `text` start from `base_dir`.
-pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
-    let mut warnings = Warnings::default();
+pub fn from_text(text: &str, base_dir: &Path, warnings: &mut Warnings) -> Result<Config, Error> {
     let document = Document::parse(text)?;
-    let (config, unknown_keys) = document.read_whole(|root| read(root, base_dir, &mut warnings))?;
+    let (config, unknown_keys) = document.read_whole(|root| read(root, base_dir, warnings))?;
     warnings.append(unknown_keys);
-    let warnings = warnings.into_lines();
-    Ok(Loaded { config, warnings })
+    Ok(config)
 }
 
 fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Config, Error> {
@@ -116,4 +108,19 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
 
 fn on_failure(value: Value<'_>) -> Result<OnFailure, Error> {
     value.choice(&[("direct", OnFailure::Direct), ("block", OnFailure::Block)])
+}
+
+#[cfg(test)]
+#[derive(Debug)]
+pub struct Loaded {
+    pub config: Config,
+    pub warnings: Vec<String>,
+}
+
+#[cfg(test)]
+pub fn parse(text: &str, base_dir: &Path) -> Result<Loaded, Error> {
+    let mut warnings = Warnings::default();
+    let config = from_text(text, base_dir, &mut warnings)?;
+    let warnings = warnings.lines();
+    Ok(Loaded { config, warnings })
 }

@@ -38,14 +38,14 @@ pub use controller::Controller;
 pub use dns::{Dns, DnsService, FakeIp};
 pub use dns_policy::{DnsEffect, DnsPolicy};
 pub use filter::Filter;
-pub use geodata::{GeoKind, GeoSource, Geodata};
+pub use geodata::{GeoKind, GeoSource};
 pub use groups::{Balance, Group, Strategy};
 pub use health_check::{HealthCheck, Page};
 pub use hosts::Host;
 pub use lan::Lan;
+pub use load::{Config, LOG_LEVELS, OnFailure, load};
 #[cfg(test)]
-pub use load::parse;
-pub use load::{Config, LOG_LEVELS, Loaded, OnFailure, load};
+pub use load::{Loaded, from_text, parse};
 pub use mixed::Mixed;
 pub use name_pattern::NamePattern;
 pub use name_server::{NameServer, Protocol, Remote};

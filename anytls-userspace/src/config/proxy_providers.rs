@@ -8,7 +8,7 @@ use super::reader::{self, Table, Value};
 use super::source::{self, Download, SourceKeys};
 use super::subscription::{Collector, NodeList, Overrides, Preparation};
 use super::target::ExitNames;
-use super::{Error, HealthCheck, NodeDefaults, Origin, Warnings};
+use super::{Error, HealthCheck, NodeDefaults, Origin, Rank, Warning, Warnings};
 
 const MAX_PROVIDERS: usize = 64;
 /// Holds the downloads that have no `path`.
@@ -82,9 +82,12 @@ fn provider(
     })?;
     let preparation = Preparation::read(&mut table, defaults, overrides.unwrap_or_default())?;
     let check = table.read("health-check", health_check)?.flatten();
-    let mut source = source(&mut table, &preparation, base_dir, exits)?;
+    let mut source = source(name, &mut table, &preparation, base_dir, exits)?;
     if preparation.needs_dialer {
-        source = without_nodes("`dialer-proxy` is not supported, so its nodes are left out");
+        source = without_nodes(
+            name,
+            "these providers need `dialer-proxy`, which is not supported, so they have no nodes",
+        );
     }
     table.finish()?;
     Ok(ProxyProvider {
@@ -95,9 +98,11 @@ fn provider(
     })
 }
 
-fn without_nodes(why: &str) -> NodeSource {
+fn without_nodes(name: &str, why: &str) -> NodeSource {
+    let mut warnings = Warnings::default();
+    warnings.add(Warning::new(Rank::Traffic, why).about(name));
     NodeSource::Inline(NodeList {
-        warnings: vec![why.into()],
+        warnings,
         ..NodeList::default()
     })
 }
@@ -117,6 +122,7 @@ fn health_check(value: Value<'_>) -> Result<Option<HealthCheck>, Error> {
 }
 
 fn source(
+    name: &str,
     table: &mut Table<'_>,
     preparation: &Preparation,
     base_dir: &Path,
@@ -152,7 +158,8 @@ fn source(
                     NodeSource::Http(keys.download(url, &base_dir.join(FOLDER), reader::MAX_BYTES))
                 }
                 Err(_) => without_nodes(
-                    "its `url` does not start with https:// or http://, so it has no nodes",
+                    name,
+                    "these providers have no http:// or https:// `url`, and so no nodes",
                 ),
             }
         }

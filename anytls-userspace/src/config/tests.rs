@@ -13,6 +13,10 @@ fn loaded(text: &str) -> Loaded {
     parse(text, Path::new("")).unwrap_or_else(|error| panic!("{error} in:\n{text}"))
 }
 
+fn load_file(path: &Path) -> Result<Config, Error> {
+    load(path, &mut Warnings::default())
+}
+
 fn failure(text: &str) -> String {
     parse(text, Path::new("")).expect_err(text).to_string()
 }
@@ -34,8 +38,9 @@ fn every_example_loads_without_warnings() {
     for entry in fs::read_dir(folder).unwrap() {
         let path = entry.unwrap().path();
         if path.extension().is_some_and(|ending| ending == "yaml") {
-            let loaded = load(&path).unwrap_or_else(|error| panic!("{error}"));
-            assert_eq!(loaded.warnings, [""; 0], "{}", path.display());
+            let mut warnings = Warnings::default();
+            load(&path, &mut warnings).unwrap_or_else(|error| panic!("{error}"));
+            assert_eq!(warnings.lines(), [""; 0], "{}", path.display());
             count += 1;
         }
     }
@@ -80,13 +85,13 @@ fn an_untidy_file_reads_like_a_clean_one() {
         rules:\r\n  - ip-cidr , 203.0.113.9/24 , direct\r\n  - match, a\r\n";
     let saved = tempfile::NamedTempFile::new().unwrap();
     fs::write(&saved, clean).unwrap();
-    let expected = load(saved.path()).unwrap().config;
+    let expected = load_file(saved.path()).unwrap();
     fs::write(&saved, untidy).unwrap();
-    assert_eq!(load(saved.path()).unwrap().config, expected);
+    assert_eq!(load_file(saved.path()).unwrap(), expected);
 
     let utf16: Vec<u8> = untidy.encode_utf16().flat_map(u16::to_le_bytes).collect();
     fs::write(&saved, utf16).unwrap();
-    assert_eq!(load(saved.path()).unwrap().config, expected);
+    assert_eq!(load_file(saved.path()).unwrap(), expected);
 }
 
 #[test]
@@ -316,7 +321,7 @@ fn oversized_and_explosive_files_are_refused() {
     assert!(failure("a: &a [*a]").contains("nested too deeply"));
     assert!(failure(&"[".repeat(400_000)).contains("nested too deeply"));
     assert!(failure(&"#".repeat(5 << 20)).contains("larger than 4 MiB"));
-    let endless = load(Path::new("/dev/zero")).unwrap_err().to_string();
+    let endless = load_file(Path::new("/dev/zero")).unwrap_err().to_string();
     assert_eq!(endless, "/dev/zero: the file is larger than 4 MiB");
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::config::{self, Config};
+use crate::config::{self, Config, Rank, Warning, Warnings};
 use crate::outbound::Providers;
 use crate::route::RuleSet;
 
@@ -10,25 +10,26 @@ pub struct Setup {
     pub config: Config,
     pub providers: Providers,
     pub rule_set: RuleSet,
+    /// To be printed, the most important first.
     pub warnings: Vec<String>,
 }
 
 impl Setup {
     /// Reads files only: it needs no privileges, network or interfaces.
     pub fn load(path: &Path) -> Result<Self, config::Error> {
-        let config::Loaded {
-            config,
-            mut warnings,
-        } = config::load(path)?;
+        let mut warnings = Warnings::default();
+        let config = config::load(path, &mut warnings)?;
         let providers =
             Providers::load(&config, &mut warnings).map_err(|error| error.in_file(path))?;
         let rule_set = RuleSet::new(&config).map_err(|error| error.in_file(path))?;
-        warnings.extend(rule_set.warnings());
+        for message in rule_set.warnings() {
+            warnings.add(Warning::new(Rank::Traffic, message));
+        }
         Ok(Self {
             config,
             providers,
             rule_set,
-            warnings,
+            warnings: warnings.lines(),
         })
     }
 }

@@ -172,7 +172,7 @@ impl Exits {
 
     /// About groups that do not lead where the file meant them to.
     pub fn warnings(&self) -> Vec<String> {
-        self.table().warnings()
+        self.table().warnings().lines()
     }
 
     pub fn providers(&self) -> Vec<Arc<Provider>> {

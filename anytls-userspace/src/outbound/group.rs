@@ -3,6 +3,7 @@
 //! Members are ranked only when health or a selection has changed; a flow just reads the ranking.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -77,10 +78,28 @@ pub struct Affinity<'a> {
 impl Exit {
     /// The node or built-in target for a flow.
     pub fn pick(&self, context: &Context, criteria: &Criteria<'_>) -> Option<Self> {
+        self.search(context, criteria, &mut BTreeSet::new())
+    }
+
+    /// `exhausted` holds the groups that have nothing for this flow. Many ways may lead to each.
+    fn search<'a>(
+        &'a self,
+        context: &Context,
+        criteria: &Criteria<'_>,
+        exhausted: &mut BTreeSet<&'a str>,
+    ) -> Option<Self> {
         let udp = criteria.is_udp;
         match self {
             Self::Group(group) if udp && !group.config.udp => None,
-            Self::Group(group) => group.pick(context, criteria),
+            Self::Group(group) if exhausted.contains(&*group.config.name) => None,
+            Self::Group(group) => {
+                let found = group.search(context, criteria, exhausted);
+                // A `select` group has one way on, and most flows should not pay for an entry.
+                if found.is_none() && !group.is_select() {
+                    exhausted.insert(&group.config.name);
+                }
+                found
+            }
             Self::Node(node) if udp && !node.node.udp => None,
             end => (!(criteria.excluded)(end.name())).then(|| end.clone()),
         }
@@ -96,9 +115,21 @@ impl Exit {
 
     /// The node or built-in target to which it leads right now.
     pub fn end(&self, context: &Context) -> Option<Self> {
+        self.end_since(context, context.epoch())
+    }
+
+    fn end_since(&self, context: &Context, epoch: usize) -> Option<Self> {
         match self {
-            Self::Group(group) => group.plan(context).end.clone(),
+            Self::Group(group) => group.plan_since(context, epoch).end.clone(),
             end => Some(end.clone()),
+        }
+    }
+
+    /// The name of what it leads to before any selection or check.
+    pub fn first_end(&self) -> &str {
+        match self {
+            Self::Group(group) => group.start().map_or(self.name(), Self::first_end),
+            end => end.name(),
         }
     }
 
@@ -206,7 +237,12 @@ impl GroupExit {
         self.used.swap(false, Relaxed)
     }
 
-    fn pick(&self, context: &Context, criteria: &Criteria<'_>) -> Option<Exit> {
+    fn search<'a>(
+        &'a self,
+        context: &Context,
+        criteria: &Criteria<'_>,
+        exhausted: &mut BTreeSet<&'a str>,
+    ) -> Option<Exit> {
         self.used.store(true, Relaxed);
         let plan = self.plan(context);
         let equals = &plan.order[..plan.equals];
@@ -224,18 +260,24 @@ impl GroupExit {
             _ => None,
         };
         let mut order = favourite.into_iter().chain(&plan.order);
-        order.find_map(|index| self.members[*index].pick(context, criteria))
+        order.find_map(|index| self.members[*index].search(context, criteria, exhausted))
     }
 
     pub fn plan(&self, context: &Context) -> Arc<Plan> {
+        self.plan_since(context, context.epoch())
+    }
+
+    /// A plan that is no older than `epoch`. All groups below go by the same one, so that changes
+    /// which arrive meanwhile cannot have them ranked once for each way that leads to them.
+    fn plan_since(&self, context: &Context, epoch: usize) -> Arc<Plan> {
         // Groups hold no cycle, so taking the members' locks under this one cannot deadlock.
         let mut plan = self.plan.lock();
-        let epoch = Some(context.epoch());
-        if plan.epoch != epoch {
-            let mut new = self.rank(context, plan.now.as_deref());
+        let is_older = |known: usize| epoch.wrapping_sub(known).cast_signed() > 0;
+        if plan.epoch.is_none_or(is_older) {
+            let mut new = self.rank(context, epoch, plan.now.as_deref());
             let first = new.order.first().map(|index| &self.members[*index]);
-            (new.epoch, new.now) = (epoch, first.map(|member| member.name().into()));
-            new.end = first.and_then(|member| member.end(context));
+            (new.epoch, new.now) = (Some(epoch), first.map(|member| member.name().into()));
+            new.end = first.and_then(|member| member.end_since(context, epoch));
             if let (Some(old), Some(now)) = (&plan.now, &new.now)
                 && old != now
                 && !matches!(self.config.strategy, Strategy::LoadBalance(_))
@@ -247,7 +289,7 @@ impl GroupExit {
         plan.clone()
     }
 
-    fn rank(&self, context: &Context, current: Option<&str>) -> Plan {
+    fn rank(&self, context: &Context, epoch: usize, current: Option<&str>) -> Plan {
         let selection = context.selections.get(&self.config.name);
         if let Strategy::Select { default } = &self.config.strategy {
             let order = self
@@ -259,7 +301,7 @@ impl GroupExit {
                 ..Plan::default()
             };
         }
-        let mut ranked = self.standings(context);
+        let mut ranked = self.standings(context, epoch);
         let by_latency = matches!(self.config.strategy, Strategy::UrlTest { .. });
         ranked.sort_by_key(|(_, standing)| {
             // Of the nodes that are down, the one that worked last is the likeliest to be back.
@@ -313,10 +355,14 @@ impl GroupExit {
         }
     }
 
-    fn standings(&self, context: &Context) -> Vec<(usize, Standing)> {
+    fn standings(&self, context: &Context, epoch: usize) -> Vec<(usize, Standing)> {
         let mut page_in_doubt = false;
         let standing = |(index, member): (usize, &Exit)| {
-            let end = member.end(context)?;
+            let end = member.end_since(context, epoch)?;
+            // Only a selection leads to PASS, since the rules have to know beforehand.
+            if matches!(&end, Exit::BuiltIn(target) if target.passes()) {
+                return None;
+            }
             let mut standing = end.standing(context, self.page());
             if matches!(end, Exit::Node(_)) {
                 page_in_doubt |= standing.tier == Tier::PageFails;

@@ -4,14 +4,17 @@ use std::sync::Arc;
 
 use super::provider::Provider;
 use super::table::{ExitTable, Sources};
-use crate::config::{Config, Error, Node, quote};
+use crate::config::{Config, Error, Node, Rank, Warning, Warnings, quote};
+
+/// How many providers a warning tells about.
+const MAX_NOTES: usize = 4;
 
 /// The providers of a config, with the lists that their files hold.
 pub struct Providers(pub(super) Vec<Arc<Provider>>);
 
 impl Providers {
     /// Reads files only. It fails if no node is there, and none could be downloaded.
-    pub fn load(config: &Config, warnings: &mut Vec<String>) -> Result<Self, Error> {
+    pub fn load(config: &Config, warnings: &mut Warnings) -> Result<Self, Error> {
         let providers: Vec<_> = config
             .providers
             .iter()
@@ -19,31 +22,37 @@ impl Providers {
             .map(Provider::load)
             .map(Arc::new)
             .collect();
-        let mut first_error = None;
+        let (mut errors, mut skipped) = (Vec::new(), Vec::new());
+        let mut about_nodes = Warnings::default();
         for provider in &providers {
             let state = provider.state.lock();
-            let notes = state
-                .error
-                .iter()
-                .cloned()
-                .chain(state.list.describe_skipped());
-            let notes = notes.chain(state.list.warnings.iter().cloned());
-            let notes =
-                notes.map(|note| format!("provider {}: {note}", quote(&provider.config.name)));
-            let notes: Vec<_> = notes.collect();
-            first_error = first_error.or(notes.first().cloned());
-            warnings.extend(notes);
+            let note = |note| format!("provider {}: {note}", quote(&provider.config.name));
+            errors.extend(state.error.clone().map(note));
+            skipped.extend(state.list.describe_skipped().map(note));
+            about_nodes.append(state.list.warnings.clone());
         }
         let table = ExitTable::build(
             &Sources::new(config, providers.clone()),
             &ExitTable::default(),
         );
         if table.nodes().next().is_none() && !providers.iter().any(|it| it.is_awaited()) {
+            let mut causes = errors.into_iter().chain(skipped).chain(about_nodes.lines());
+            let cause = causes.next();
             return Err(Error::new(
-                first_error.unwrap_or_else(|| "no provider has a node".into()),
+                cause.unwrap_or_else(|| "no provider has a node".into()),
             ));
         }
-        warnings.extend(table.warnings());
+        warnings.append(table.warnings());
+        for (rank, mut notes) in [(Rank::Traffic, errors), (Rank::Notice, skipped)] {
+            if notes.len() > MAX_NOTES {
+                let more = notes.split_off(MAX_NOTES).len();
+                notes.push(format!("and {more} more"));
+            }
+            if !notes.is_empty() {
+                warnings.add(Warning::new(rank, notes.join("; ")));
+            }
+        }
+        warnings.append(about_nodes);
         Ok(Self(providers))
     }
 

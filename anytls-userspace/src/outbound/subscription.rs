@@ -53,11 +53,9 @@ impl Provider {
         let skipped = new
             .describe_skipped()
             .filter(|_| new.skipped != old.skipped);
-        let others = new
-            .warnings
-            .iter()
-            .filter(|_| new.warnings.len() != old.warnings.len());
-        for note in skipped.iter().chain(others) {
+        let known = old.warnings.lines();
+        let others = (new.warnings.lines().into_iter()).filter(|line| !known.contains(line));
+        for note in skipped.into_iter().chain(others) {
             warn!("provider {name}: {note}");
         }
     }

@@ -6,8 +6,12 @@ use std::sync::Arc;
 use super::group::{Exit, GroupExit};
 use super::node::NodeExit;
 use super::provider::Provider;
-use crate::config::{Config, Group, Node, Target, Warnings, quote};
+use crate::config::{Config, Group, Node, Rank, Target, Warning, Warnings};
 use crate::route::Shortcuts;
+
+/// Nodes that all groups together look at through `use` and `include-all`, such as 10,000 for each
+/// of 100 groups. Each takes time in a filter, and memory as a member.
+const MAX_CANDIDATES: usize = 1_000_000;
 
 /// What a table is built from.
 #[derive(Default)]
@@ -28,6 +32,8 @@ pub struct ExitTable {
     pub groups: Vec<Arc<GroupExit>>,
     pub sources: Arc<Sources>,
     by_name: HashMap<Arc<str>, Exit>,
+    /// Each group's share of [`MAX_CANDIDATES`].
+    max_candidates: usize,
 }
 
 impl Sources {
@@ -44,8 +50,11 @@ impl Sources {
 impl ExitTable {
     /// Nodes that `previous` has too are taken over from it. Filters make this slow.
     pub fn build(sources: &Arc<Sources>, previous: &Self) -> Self {
+        let takes_nodes = |group: &&Arc<Group>| group.all_nodes || !group.providers.is_empty();
+        let takers = sources.groups.iter().filter(takes_nodes).count();
         let mut table = Self {
             sources: sources.clone(),
+            max_candidates: MAX_CANDIDATES / takers.max(1),
             ..Self::default()
         };
         table.own_nodes = sources
@@ -106,25 +115,15 @@ impl ExitTable {
         if let Some(done) = self.group(&config.name) {
             return done.clone();
         }
-        let listed: Vec<_> = (config.members.iter())
-            .map(|member| match (member, all.get(member.name())) {
-                (Target::Proxy(_), Some(inner)) => {
-                    Some(Exit::Group(self.add_group(inner, all, previous)))
-                }
-                (Target::Proxy(name), None) => self.by_name.get(name).cloned(),
-                (built_in, _) => Some(Exit::BuiltIn(built_in.clone())),
-            })
+        let listed = config.members.iter();
+        let listed: Vec<_> = listed
+            .map(|it| self.add_member(it, all, previous))
             .collect();
         let lacks_first = listed
             .first()
             .is_some_and(|first| !first.as_ref().is_some_and(Exit::is_usable));
 
-        let own = self.own_nodes.iter().filter(|_| config.all_nodes);
-        let provided = config
-            .providers
-            .iter()
-            .filter_map(|name| self.provider(name));
-        let taken = own.chain(provided.flat_map(|(_, nodes)| nodes));
+        let taken = self.candidates(config).take(self.max_candidates);
         let taken = config
             .filter
             .include(taken.cloned().map(Exit::Node).collect(), Exit::name);
@@ -132,6 +131,15 @@ impl ExitTable {
         config.filter.exclude(&mut members, Exit::name);
         let mut seen = HashSet::new();
         members.retain(|member| seen.insert(member.name().to_owned()));
+        // A group with no members refuses its flows anyway, and other groups pass it over.
+        if let Some(fallback) = config
+            .empty_fallback
+            .as_ref()
+            .filter(|_| members.is_empty())
+            && (fallback.passes() || !fallback.rejects())
+        {
+            members.extend(self.add_member(fallback, all, previous));
+        }
         members.shrink_to_fit();
 
         let previous = previous.group(&config.name).map(|group| &**group);
@@ -144,6 +152,34 @@ impl ExitTable {
         self.by_name
             .insert(config.name.clone(), Exit::Group(group.clone()));
         group
+    }
+
+    /// `None` for a node that was left out.
+    fn add_member(
+        &mut self,
+        member: &Target,
+        all: &HashMap<&str, &Arc<Group>>,
+        previous: &Self,
+    ) -> Option<Exit> {
+        match (member, all.get(member.name())) {
+            (Target::Proxy(_), Some(inner)) => {
+                Some(Exit::Group(self.add_group(inner, all, previous)))
+            }
+            (Target::Proxy(name), None) => self.by_name.get(name).cloned(),
+            (built_in, _) => Some(Exit::BuiltIn(built_in.clone())),
+        }
+    }
+
+    /// The nodes that a group takes if its filter lets them through.
+    fn candidates<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = &'a Arc<NodeExit>> {
+        let own = group.all_nodes.then_some(&self.own_nodes);
+        let provided = group
+            .providers
+            .iter()
+            .filter_map(|name| self.provider(name));
+        own.into_iter()
+            .chain(provided.map(|(_, nodes)| nodes))
+            .flatten()
     }
 
     pub fn get(&self, name: &str) -> Option<Exit> {
@@ -178,66 +214,79 @@ impl ExitTable {
 
     /// The groups whose selections alone lead to a built-in target.
     pub fn shortcuts(&self, selection: impl Fn(&str) -> Option<String>) -> Shortcuts {
+        let mut chosen = HashMap::new();
+        for group in &self.groups {
+            let name = &*group.config.name;
+            chosen.insert(name, group.selected_member(selection(name).as_deref()));
+        }
         let shortcut = |outer: &Arc<GroupExit>| {
-            let mut group = outer;
-            // With `disable-udp`, the group would treat TCP and UDP differently.
-            while group.config.udp {
-                match group.selected_member(selection(&group.config.name).as_deref())? {
-                    Exit::BuiltIn(end) => return Some((outer.config.name.clone(), end.clone())),
+            let (mut group, mut has_udp) = (outer, true);
+            loop {
+                has_udp &= group.config.udp;
+                match chosen[&*group.config.name]? {
                     Exit::Group(inner) => group = inner,
-                    Exit::Node(_) => break,
+                    // With `disable-udp`, the group would treat TCP and UDP differently.
+                    Exit::BuiltIn(end) if has_udp || end.passes() => {
+                        return Some((outer.config.name.clone(), end.clone()));
+                    }
+                    _ => return None,
                 }
             }
-            None
         };
         self.groups.iter().filter_map(shortcut).collect()
     }
 
     /// Names the groups that do not lead where the file meant them to.
-    pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Warnings::default();
-        for group in self
-            .groups
-            .iter()
-            .filter(|group| !self.is_waiting(group, &mut HashSet::new()))
-        {
+    pub fn warnings(&self) -> Warnings {
+        let (mut warnings, mut waiting) = (Warnings::default(), HashMap::new());
+        for group in &self.groups {
             let config = &group.config;
+            let mut warn = |message: &str| {
+                warnings.add(Warning::new(Rank::Traffic, message).about(&config.name));
+            };
+            if self.candidates(config).nth(self.max_candidates).is_some() {
+                let most = self.max_candidates;
+                warn(&format!(
+                    "with so many groups, these look only at their first {most} nodes"
+                ));
+            }
+            if self.is_waiting(group, &mut waiting) || config.empty_fallback.is_some() {
+                continue;
+            }
             let is_lost = |member: &Target| self.get(member.name()).is_none();
             let wants_nodes = config.all_nodes
                 || !config.providers.is_empty()
                 || config.members.iter().any(is_lost);
-            let message = match group.start() {
-                None => "these have no usable node, so flows sent to them are refused".into(),
+            match group.start() {
+                None => warn("these have no usable node, so flows sent to them are refused"),
                 Some(start) if !group.has_nodes && (wants_nodes || group.lacks_first) => {
-                    format!(
-                        "these groups have no usable node, so their flows go to {}",
-                        quote(start.name())
-                    )
+                    let end = start.first_end();
+                    warn(&format!(
+                        "these groups have no usable node, so their flows go to `{end}`"
+                    ));
                 }
-                Some(start) if group.is_select() && group.lacks_first => {
-                    format!(
-                        "the first member of these groups is unusable, so they start with {}",
-                        quote(start.name())
-                    )
+                Some(_) if group.is_select() && group.lacks_first => {
+                    warn(
+                        "the first member of these groups is unusable, so they start with the next that has nodes",
+                    );
                 }
-                Some(_) => continue,
-            };
-            warnings.about(&config.name, &message);
+                Some(_) => {}
+            }
         }
-        warnings.into_lines()
+        warnings
     }
 
     /// Whether some of the group's nodes have yet to be downloaded.
-    fn is_waiting<'a>(&self, group: &'a GroupExit, seen: &mut HashSet<&'a str>) -> bool {
-        let mut providers = group
-            .config
-            .providers
-            .iter()
-            .filter_map(|name| self.provider(name));
-        seen.insert(&group.config.name)
-            && (providers.any(|(provider, _)| provider.is_awaited())
-                || group.members.iter().any(
-                    |member| matches!(member, Exit::Group(inner) if self.is_waiting(inner, seen)),
-                ))
+    fn is_waiting<'a>(&self, group: &'a GroupExit, known: &mut HashMap<&'a str, bool>) -> bool {
+        if let Some(is_waiting) = known.get(&*group.config.name) {
+            return *is_waiting;
+        }
+        let mut providers = (group.config.providers.iter()).filter_map(|it| self.provider(it));
+        let is_waiting = providers.any(|(provider, _)| provider.is_awaited())
+            || group.members.iter().any(
+                |member| matches!(member, Exit::Group(inner) if self.is_waiting(inner, known)),
+            );
+        known.insert(&group.config.name, is_waiting);
+        is_waiting
     }
 }

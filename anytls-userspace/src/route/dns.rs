@@ -4,7 +4,8 @@ use std::net::IpAddr;
 
 use super::facts::{Asker, Fact, Facts, normal_name};
 use super::matcher::Truth;
-use super::rule_set::{Decision, RuleSet, Step};
+use super::rule_set::{Decision, RuleSet};
+use super::steps::Step;
 use crate::config::{DnsEffect, NameServer, Network, Target};
 
 /// What the rules make of a name that has no address yet.

@@ -71,8 +71,8 @@ fn an_unchanged_node_keeps_its_pool_across_sighup() {
 fn a_bad_file_leaves_the_old_config_running() {
     let (lab, server, gateway) = tunnel();
     let mut flow = lab.lan.echo(ORIGIN.v4).unwrap();
-    let misspelt = config(&[server.node().set("pasword", "x")], "");
-    for (yaml, words) in [("lan: [", "line"), (misspelt.as_str(), "pasword")] {
+    let misspelt = config(&[server.node().set("routing-mrak", "x")], "");
+    for (yaml, words) in [("lan: [", "line"), (misspelt.as_str(), "routing-mrak")] {
         let complaint = format!("{:#}", gateway.reload(yaml).unwrap_err());
         assert!(complaint.contains(words), "{complaint}");
     }

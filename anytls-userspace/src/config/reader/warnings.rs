@@ -114,10 +114,11 @@ impl Warnings {
     }
 
     /// The lines to print, the most important first.
-    pub fn into_lines(mut self) -> Vec<String> {
-        self.list.sort_by_key(|warning| warning.rank);
-        let own_lines = self.list.partition_point(|it| it.rank < Rank::NoEffect);
-        let (own_lines, shared) = self.list.split_at(own_lines);
+    pub fn lines(&self) -> Vec<String> {
+        let mut list: Vec<_> = self.list.iter().collect();
+        list.sort_by_key(|warning| warning.rank);
+        let (own_lines, shared) =
+            list.split_at(list.partition_point(|it| it.rank < Rank::NoEffect));
         let mut lines = first_few(own_lines);
         if !shared.is_empty() {
             let parts = first_few(shared).join("; ");
@@ -127,10 +128,10 @@ impl Warnings {
     }
 }
 
-fn first_few(warnings: &[Warning]) -> Vec<String> {
+fn first_few(warnings: &[&Warning]) -> Vec<String> {
     let (shown, rest) = warnings.split_at(warnings.len().min(MAX_LINES));
     let rest = (!rest.is_empty()).then(|| format!("{} more warnings are not shown", rest.len()));
-    shown.iter().map(Warning::to_string).chain(rest).collect()
+    shown.iter().map(ToString::to_string).chain(rest).collect()
 }
 
 #[cfg(test)]
@@ -149,7 +150,7 @@ mod tests {
             more.add(Warning::new(Rank::Security, "open").about(&node.to_string()));
         }
         warnings.append(more);
-        let lines = warnings.into_lines();
+        let lines = warnings.lines();
         assert!(lines[0].starts_with("open: `0`, `1`, ") && lines[0].ends_with("`11` and 8 more"));
         let shared = "some settings have no effect here. x: `tun`; y: `ntp`";
         assert_eq!(lines[1..], ["once", shared]);

@@ -107,7 +107,7 @@ impl<'a> Parser<'a> {
                 match sequence.pop() {
                     None => return Err(Error::new("there is nothing to repeat")),
                     Some(Node::Repeat(inner, first)) => {
-                        sequence.push(repeat_again(inner, first, repeat)?)
+                        sequence.push(repeat_again(inner, first, repeat)?);
                     }
                     Some(node) => sequence.push(Node::Repeat(node.into(), repeat)),
                 }

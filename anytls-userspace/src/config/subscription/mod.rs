@@ -32,7 +32,7 @@ pub struct NodeList {
     pub nodes: Vec<Arc<Node>>,
     /// Each reason, with the number of entries that it holds for.
     pub skipped: Vec<(String, usize)>,
-    pub warnings: Vec<String>,
+    pub warnings: Warnings,
 }
 
 /// What the config does to each of a provider's nodes.
@@ -184,7 +184,7 @@ impl<'a> Collector<'a> {
         NodeList {
             nodes: nodes.iter().cloned().map(Arc::new).collect(),
             skipped: self.skipped,
-            warnings: warnings.into_lines(),
+            warnings,
         }
     }
 

@@ -148,7 +148,7 @@ fn filters_see_the_providers_names_and_overrides_win() {
     ).unwrap();
     assert_eq!(names(&list), ["A HK no. 1"]);
     let node = &list.nodes[0];
-    assert!(node.udp && node.tls.trust == Trust::SystemRoots && list.warnings.is_empty());
+    assert!(node.udp && node.tls.trust == Trust::SystemRoots && list.warnings.lines().is_empty());
     assert_eq!(
         (node.socket.routing_mark.map(u32::from), node.pool.min_idle),
         (Some(7), Some(2))

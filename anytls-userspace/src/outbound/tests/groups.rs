@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -199,4 +200,75 @@ fn a_selection_holds_though_it_is_down_and_never_decays_to_direct() {
             .shortcuts(|group| bench.context.selections.get(group))
             .is_empty()
     );
+}
+
+/// There are 8^15 ways from `g` to the node.
+#[test]
+fn each_group_of_a_diamond_is_asked_once() {
+    let mut groups = Vec::new();
+    for level in 1..16 {
+        let below: Vec<_> = (0..8).map(|n| format!("g{}-{n}", level + 1)).collect();
+        let below = if level == 15 {
+            "c".into()
+        } else {
+            below.join(",")
+        };
+        for n in 0..8 {
+            let kind = ["fallback", "load-balance", "url-test"][n % 3];
+            groups.push(format!(
+                "{{name: g{level}-{n}, type: {kind}, proxies: [{below}]}}"
+            ));
+        }
+    }
+    groups.push("{name: g, type: fallback, proxies: [g1-0, g1-1]}".into());
+    let bench = Bench::new(&groups.join(","));
+    let asked = Cell::new(0);
+    let criteria = Criteria {
+        destination: &to("h"),
+        is_udp: false,
+        affinity: Affinity::default(),
+        excluded: &|_| {
+            asked.set(asked.get() + 1);
+            true
+        },
+        is_for_flow: true,
+    };
+    let g = bench.table.get("g").unwrap();
+    assert!(g.pick(&bench.context, &criteria).is_none());
+    // A group that balances asks its favourite first, and then all members.
+    assert_eq!(asked.get(), 8 + 3);
+    assert_eq!(bench.pick(), "c");
+    assert_eq!(
+        bench.pick_for(&Address::new("h", 53).unwrap(), &[]),
+        "nothing"
+    );
+}
+
+#[test]
+fn only_selections_lead_to_pass() {
+    let bench = Bench::new(
+        "{name: g, type: fallback, proxies: [PASS, inner, b]},
+         {name: outer, type: select, proxies: [inner], disable-udp: true},
+         {name: inner, type: select, proxies: [PASS, a]}",
+    );
+    let passing = |selection: Option<&str>| {
+        let shortcuts = bench
+            .table
+            .shortcuts(|it| selection.filter(|_| it == "inner").map(Into::into));
+        ["g", "outer", "inner"].map(|it| shortcuts.get(it).is_some_and(Target::passes))
+    };
+    assert_eq!((passing(None), &*bench.pick()), ([false, true, true], "b"));
+    bench.select("inner", "a");
+    assert_eq!((passing(Some("a")), &*bench.pick()), ([false; 3], "a"));
+}
+
+#[test]
+fn an_empty_group_has_its_fallback_and_one_that_rejects_is_passed_over() {
+    let empty = "type: url-test, include-all: true, filter: none, empty-fallback";
+    let bench = Bench::new(&format!(
+        "{{name: g, type: fallback, proxies: [x, y, a]}},
+         {{name: x, {empty}: REJECT}}, {{name: y, {empty}: d}}"
+    ));
+    assert_eq!(bench.pick(), "d");
+    assert_eq!(bench.table.warnings().lines(), [""; 0]);
 }

@@ -34,7 +34,7 @@ fn a_mihomo_file_loads_and_whatever_moves_traffic_is_named() {
     for ending in [
         "are refused: `美国`, `🇺🇸 US ss`",
         "go to `DIRECT`: `Games`",
-        "start with `节点选择`: `Video`",
+        "the next that has nodes: `Video`",
         "`PROCESS-NAME,aria2c,直连`",
         "skipped 1 (the type `vmess` is not supported)",
     ] {
@@ -90,7 +90,7 @@ fn names_are_made_unique_and_unchanged_nodes_are_taken_over() {
     );
 
     let config = config::parse(&text("new"), Path::new("")).unwrap().config;
-    let lists = Providers::load(&config, &mut Vec::new()).unwrap();
+    let lists = Providers::load(&config, &mut Warnings::default()).unwrap();
     let new = ExitTable::build(&Sources::new(&config, lists.0), &old);
     let replaced: Vec<_> = old
         .nodes()
@@ -98,6 +98,39 @@ fn names_are_made_unique_and_unchanged_nodes_are_taken_over() {
         .map(|it| &*it.node.name)
         .collect();
     assert_eq!(replaced, ["y"]);
+}
+
+#[test]
+fn providers_that_cannot_serve_are_warnings_while_another_can() {
+    let providers = "proxy-providers:
+  blank: {type: http, url: ''}
+  slot: {type: http, url: your link here}
+  chained: {type: http, url: 'https://h/a', override: {dialer-proxy: a}}
+  one: {type: http, url: 'https://h/1', path: /nonexistent}
+  two: {type: http, url: 'https://h/2', path: /nonexistent}";
+    let text = file("{name: g, type: select, include-all: true}") + providers;
+    let (_, warnings) = load(&text).unwrap();
+    let subjects = warnings.iter().map(|it| it.rsplit_once(": ").unwrap().1);
+    assert!(
+        subjects.eq(["`blank`, `slot`", "`chained`", "`two`"]),
+        "{warnings:?}"
+    );
+}
+
+#[test]
+fn all_groups_together_look_at_a_bounded_number_of_nodes() {
+    let links: Vec<_> = (0..1100).map(|n| format!("'anytls://p@h#n{n}'")).collect();
+    let groups = (0..1000).map(|n| format!("{{name: g{n}, type: select, use: [p, p]}}"));
+    let text = file(&groups.collect::<Vec<_>>().join(","))
+        + &format!(
+            "proxy-providers: {{p: {{type: inline, payload: [{}]}}}}",
+            links.join(",")
+        );
+    let config = config::parse(&text, Path::new("")).unwrap().config;
+    let providers = vec![Provider::load(config.providers[0].clone()).into()];
+    let table = ExitTable::build(&Sources::new(&config, providers), &ExitTable::default());
+    assert!(table.groups.iter().all(|it| it.members.len() == 1000));
+    assert!(table.warnings().lines()[0].contains("only at their first 1000 nodes"));
 }
 
 #[test]

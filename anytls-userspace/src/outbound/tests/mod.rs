@@ -8,18 +8,16 @@ use super::context::Context;
 use super::group::Exit;
 use super::table::{ExitTable, Sources};
 use super::*;
-use crate::config::{self, Target};
+use crate::config::{self, Target, Warnings};
 
 /// The exits of a file, and its warnings.
 fn load(text: &str) -> Result<(ExitTable, Vec<String>), config::Error> {
-    let config::Loaded {
-        config,
-        mut warnings,
-    } = config::parse(text, Path::new(""))?;
+    let mut warnings = Warnings::default();
+    let config = config::from_text(text, Path::new(""), &mut warnings)?;
     let lists = Providers::load(&config, &mut warnings)?;
     Ok((
         ExitTable::build(&Sources::new(&config, lists.0), &ExitTable::default()),
-        warnings,
+        warnings.lines(),
     ))
 }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::unix_timestamp;
-use crate::config::Target;
+use crate::config::{GLOBAL, Target};
 use crate::control::http::call::Call;
 use crate::control::http::reply::{self, Problem, Reply};
 use crate::control::{Command, View};
@@ -16,12 +16,12 @@ use crate::outbound::{
     GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, TestOptions,
 };
 
-/// Where everything goes in global mode. Dashboards also take the order of groups from it.
-const GLOBAL: &str = "GLOBAL";
-const BUILT_IN: [(&str, &str); 3] = [
+const BUILT_IN: [(&str, &str); 5] = [
     ("DIRECT", "Direct"),
     ("REJECT", "Reject"),
     ("REJECT-DROP", "RejectDrop"),
+    ("PASS", "Pass"),
+    ("PASS-RULE", "PassRule"),
 ];
 const MAX_TEST_MS: u64 = 30_000;
 
@@ -187,7 +187,7 @@ fn overview(view: &View) -> Overview {
     overview
 }
 
-/// The `GLOBAL` of a config that defines none.
+/// The `GLOBAL` of a config that defines none. Dashboards also take the order of groups from it.
 fn implied_global(view: &View, overview: &Overview) -> Option<GroupInfo> {
     let nodes = overview
         .nodes

@@ -18,7 +18,7 @@ pub fn all(view: &View) -> Reply {
     struct Rule<'a> {
         index: usize,
         r#type: String,
-        payload: &'a str,
+        payload: String,
         proxy: &'a str,
         size: i8,
     }
@@ -30,7 +30,10 @@ pub fn all(view: &View) -> Reply {
         .map(|(index, rule)| Rule {
             index,
             r#type: clash_type(rule.kind),
-            payload: &rule.payload,
+            payload: match &rule.within {
+                Some(within) => format!("{within} > {}", rule.payload),
+                None => rule.payload.to_string(),
+            },
             proxy: rule.target.name(),
             size: -1,
         });
