@@ -46,6 +46,7 @@ pub use self::api::{Answer, Api, WebSocket};
 pub use self::black_hole::{BlackHole, Direction};
 pub use self::browser::Browser;
 pub use self::certificate::{Authority, Identity};
+pub use self::delay::{Conditions, Wire};
 pub use self::gateway::{BINARY_VARIABLE, Gateway, gateway_binary};
 pub use self::host::Host;
 pub use self::household::{

@@ -19,6 +19,8 @@ pub struct Behaviour {
     pub padding: String,
     /// What new connections meet, in rotation.
     pub greetings: Vec<Greeting>,
+    /// Connections past this many are closed at once.
+    pub max_sessions: usize,
     /// `client` values to turn away.
     pub refused_clients: BTreeMap<String, Refusal>,
     /// How long a dial to each of these ports takes. Its session stalls on early data meanwhile.
@@ -56,6 +58,7 @@ impl Default for Behaviour {
             password: PASSWORD.to_owned(),
             padding: DEFAULT_PADDING.to_owned(),
             greetings: vec![Greeting::Serve],
+            max_sessions: usize::MAX,
             refused_clients: BTreeMap::new(),
             slow_ports: BTreeMap::new(),
             break_reuse: false,

@@ -214,6 +214,12 @@ async fn accept(listener: std::net::TcpListener, shared: Arc<Shared>) -> io::Res
     loop {
         let (socket, peer) = listener.accept().await?;
         let mut state = shared.state();
+        let limit = state.behaviour.max_sessions;
+        if state.sessions.len() >= limit
+            && state.sessions.iter().filter(|it| it.open).count() >= limit
+        {
+            continue;
+        }
         let context = Context {
             shared: Arc::clone(&shared),
             index: state.sessions.len(),
