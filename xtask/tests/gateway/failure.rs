@@ -1,7 +1,7 @@
 //! What the LAN gets while the daemon is gone, and what the daemon leaves behind.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -33,19 +33,32 @@ fn after_a_crash_with_on_failure_direct_everything_is_forwarded() {
         let gateway = home.start();
         let mut direct = lan.echo(ORIGIN_B.v4).unwrap();
         let call = lan.udp_for(ORIGIN.v4);
-        udp_echo_on(&call, ORIGIN.v4, 100).unwrap();
+        assert_eq!(route_of(&call), Route::Tunnel);
 
         gateway.kill();
         for origin in [ORIGIN, ORIGIN_B, ORIGIN_C] {
             assert_route(lan, origin, Route::Direct);
         }
         assert_carries_large_packets(lan);
-        udp_echo_on(&call, ORIGIN.v4, 100).unwrap();
+        assert_eq!(route_of(&call), Route::Direct);
 
         let _gateway = home.start();
         assert_served(lan);
         echo_on(&mut direct, 100).unwrap();
     }
+}
+
+fn route_of(call: &UdpSocket) -> Route {
+    call.send_to(b"?", (ORIGIN.v4, Service::Peer.port()))
+        .unwrap();
+    let mut line = [0; 64];
+    let length = call.recv(&mut line).unwrap();
+    let seen: SocketAddr = str::from_utf8(&line[..length])
+        .unwrap()
+        .trim_end()
+        .parse()
+        .unwrap();
+    Route::of(seen.ip())
 }
 
 #[test]

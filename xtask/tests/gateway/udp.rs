@@ -63,11 +63,16 @@ fn traffic_in_either_direction_keeps_a_flow_alive() {
         next_datagram(&origin).1
     };
     let exits = [&talker, &listener].map(exit_of);
-    for _ in 0..25 {
-        std::thread::sleep(Duration::from_millis(300));
-        assert_eq!(exit_of(&talker), exits[0]);
-        origin.send_to(b"down", exits[1]).unwrap();
-        assert_eq!(next_datagram(&listener), (b"down".to_vec(), to));
+    // Each silent flow is younger than those two, and expires while they live.
+    for _ in 0..2 {
+        let silent = lab.lan.udp_for(ORIGIN.v4);
+        exit_of(&silent);
+        wait_until("the silent flow to expire", || {
+            assert_eq!(exit_of(&talker), exits[0]);
+            origin.send_to(b"down", exits[1]).unwrap();
+            assert_eq!(next_datagram(&listener), (b"down".to_vec(), to));
+            gateway.stat("udp_flows") == 2
+        });
     }
 
     gateway.wait_stat("udp_flows", 0);
