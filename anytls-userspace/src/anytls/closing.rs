@@ -1,4 +1,4 @@
-//! The end of a flow whose stream has finished: its last bytes reach the client, then a clean end.
+//! The end of a flow whose stream has finished: its last bytes reach the client, then its end.
 
 use std::future::poll_fn;
 use std::io;
@@ -7,7 +7,7 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use tokio::io::{AsyncWriteExt, ReadBuf};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::session::STALL_LIMIT;
 use crate::flow::buffer::{self, Spill};
@@ -20,6 +20,7 @@ pub async fn finish(
     mut endpoint: Box<dyn Endpoint>,
     mut rest: Spill,
     client_done: bool,
+    complete: bool,
 ) -> Result<(), Error> {
     let gone = |error: io::Error| Error::Client(error.kind());
     while !rest.is_empty() {
@@ -31,12 +32,27 @@ pub async fn finish(
         }
     }
     drop(rest);
+    if !complete {
+        // Dropping the endpoint resets it, so a reply that we cut short cannot pass for a whole one.
+        if !endpoint.is_drained() {
+            Box::pin(wait_until_drained(endpoint)).await;
+        }
+        return Ok(());
+    }
     endpoint.ended_cleanly();
     if !client_done {
         endpoint.shutdown().await.map_err(gone)?;
         Box::pin(discard_input(endpoint)).await;
     }
     Ok(())
+}
+
+/// A reset would destroy the bytes that the client has yet to receive.
+async fn wait_until_drained(mut endpoint: Box<dyn Endpoint>) {
+    let give_up = Instant::now() + STALL_LIMIT;
+    while endpoint.check().is_ok() && !endpoint.is_drained() && Instant::now() < give_up {
+        sleep(GRACE).await;
+    }
 }
 
 /// Input that meets a closed socket draws a reset, which would destroy the reply's tail.

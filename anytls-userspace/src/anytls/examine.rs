@@ -86,7 +86,7 @@ struct Listener(mpsc::Sender<()>);
 impl Owner for Listener {
     fn report(&self, event: Event) {
         if event == Event::Entered(SessionState::Ready) {
-            // Each answer is taken before the next question is asked.
+            // The channel has room: `examine` takes each answer before it sends the next heartbeat.
             let _ = self.0.try_send(());
         }
     }

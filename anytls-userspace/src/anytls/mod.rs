@@ -3,6 +3,7 @@
 mod closing;
 mod datagrams;
 mod examine;
+mod ftp;
 mod pool;
 mod server_info;
 mod session;

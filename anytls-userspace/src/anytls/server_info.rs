@@ -4,7 +4,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
+use super::ftp::DataPorts;
 use super::wire::padding::Scheme;
 use crate::config::Node;
 use crate::stats::{Counters, Total};
@@ -29,6 +31,10 @@ pub struct Learned {
     pub round_trip: Option<Duration>,
     /// It has sent an error SYNACK, so a bare FIN from it is not a failed dial.
     pub reports_failed_dials: bool,
+    /// It claims version 2, but has served a stream without echoing the heartbeat before it.
+    pub ignores_heartbeats: bool,
+    pub ftp_ports: DataPorts,
+    last_answer: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +52,9 @@ impl ServerInfo {
             version: None,
             round_trip: None,
             reports_failed_dials: false,
+            ignores_heartbeats: false,
+            ftp_ports: DataPorts::default(),
+            last_answer: None,
         };
         Self {
             node,
@@ -60,9 +69,25 @@ impl ServerInfo {
         self.learned.lock().scheme.clone()
     }
 
-    pub fn record_round_trip(&self, sample: Duration) {
-        let smoothed = &mut self.learned.lock().round_trip;
-        *smoothed = Some(smoothed.map_or(sample, |old| (old * 3 + sample) / 4));
+    /// The server has answered an authentication or a heartbeat.
+    pub fn record_answer(&self, now: Instant, round_trip: Option<Duration>) {
+        let learned = &mut *self.learned.lock();
+        learned.last_answer = Some(now);
+        if let Some(sample) = round_trip {
+            let smoothed = learned
+                .round_trip
+                .map_or(sample, |old| (old * 3 + sample) / 4);
+            learned.round_trip = Some(smoothed);
+        }
+    }
+
+    pub fn last_answer(&self) -> Option<Instant> {
+        self.learned.lock().last_answer
+    }
+
+    /// Time for a missed echo and a new dial.
+    pub fn brief_wait(&self) -> Duration {
+        self.patience() * 2
     }
 
     /// How long an echo may take before its session is overdue; one lost packet fits in it.

@@ -240,10 +240,12 @@ fn remedy(error: &Error) -> String {
         Error::NoRoute(_) => {
             "bring the WAN up, and check `interface-name`, `routing-mark` and `ip-version`"
         }
-        Error::Connect(..) => {
+        Error::Connect(..) | Error::Unreachable(..) => {
             "check `server` and `port`, and that the server runs and is not blocked"
         }
-        Error::Handshake(_) => "check `port`, `sni` and `alpn`; a REALITY node cannot be used",
+        Error::Handshake(_) | Error::HandshakeTimeout => {
+            "check `port`, `sni` and `alpn`; a REALITY node cannot be used"
+        }
         Error::Certificate(_) => {
             "check `sni`; trust a private certificate with `ca-file` or `fingerprint`"
         }

@@ -13,6 +13,11 @@ pub enum Error {
     NoRoute(SocketAddr),
     #[error("cannot connect to {0}: {1}")]
     Connect(SocketAddr, String),
+    /// Unlike `Connect`, nothing was heard from the server's host.
+    #[error("cannot connect to {0}: {1}")]
+    Unreachable(SocketAddr, String),
+    #[error("TLS handshake failed: timed out")]
+    HandshakeTimeout,
     #[error("TLS handshake failed: {0}")]
     Handshake(String),
     #[error("{}", tls::Error::Certificate(.0.clone()))]
@@ -62,13 +67,21 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the server itself turned a connection down, as one does at its connection limit.
+    pub fn is_refusal(&self) -> bool {
+        matches!(
+            self,
+            Self::Connect(..) | Self::Handshake(_) | Self::Password | Self::Alert(_)
+        )
+    }
+
     /// The label under which metrics count it.
     pub fn cause(&self) -> &'static str {
         match self {
             Self::Resolve(_) => "resolve",
             Self::NoRoute(_) => "no_route",
-            Self::Connect(..) => "connect",
-            Self::Handshake(_) => "handshake",
+            Self::Connect(..) | Self::Unreachable(..) => "connect",
+            Self::Handshake(_) | Self::HandshakeTimeout => "handshake",
             Self::Certificate(_) => "certificate",
             Self::Clock(_) => "clock",
             Self::Password => "password",

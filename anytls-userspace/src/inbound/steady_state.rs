@@ -36,7 +36,7 @@ async fn relay(counters: &Arc<Counters>, flow: impl FnOnce(&Listed) -> Flow) {
     let metadata = Metadata::new(InboundKind::Lan, Network::Tcp, PEER, &Address::Ip(PEER));
     let listed = Arc::new(Flows::new(counters.clone())).open(metadata, None, "mirror".into());
     let flow = flow(&listed);
-    tokio::spawn(async move { pool.relay(flow, Patience::Full).await.is_ok() });
+    tokio::spawn(async move { pool.relay(flow, Patience::Full, None).await.is_ok() });
     // The opening goes out alone, since the mirror keeps it.
     while counters.active_streams.get() == 0 {
         tokio::task::yield_now().await;

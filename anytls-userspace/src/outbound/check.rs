@@ -180,7 +180,7 @@ impl Checks {
         let to = url.address.clone();
         Either::Right(Tunnel::open(|far| async move {
             let relayed = pool
-                .relay(Flow::tcp(far, to, Vec::new()), Patience::Full)
+                .relay(Flow::tcp(far, to, Vec::new()), Patience::Full, None)
                 .await;
             relayed.map_err(|failure| failure.error)
         }))

@@ -212,7 +212,7 @@ impl Outbounds {
             Exit::Group(_) => None,
         };
         match pool {
-            Some(pool) => pool.relay(flow, attempt.patience).await,
+            Some(pool) => pool.relay(flow, attempt.patience, affinity.source).await,
             None => Err(Failure::undelivered(Error::Retired, flow)),
         }
     }

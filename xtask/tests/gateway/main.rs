@@ -1,5 +1,6 @@
 //! The real gateway in network namespaces, one module a topic. Run with `cargo xtask test`.
 
+mod bad_paths;
 mod censored;
 mod clash_api;
 mod cold_start;

@@ -35,7 +35,16 @@ fn survives_silent_drops(version: u8, direction: Direction) {
     let dead = lab.router.connections_to(server.endpoint());
     let _hole = lab.black_hole_sessions(direction, server.endpoint());
     // A session that was heard from within the last second may be trusted.
-    std::thread::sleep(Duration::from_millis(1100));
+    wait_until("a second of silence on every session", || {
+        let sockets = lab
+            .router
+            .ss(&format!("-ti dst {}", server.endpoint()))
+            .concat();
+        let silences = sockets
+            .split_whitespace()
+            .filter_map(|field| field.strip_prefix("lastrcv:")?.parse::<u32>().ok());
+        silences.filter(|milliseconds| *milliseconds > 1100).count() >= dead.len()
+    });
 
     let sent: Vec<Vec<u8>> = (0..8).map(|n| format!("POST /{n}").into()).collect();
     for request in &sent {
@@ -73,14 +82,39 @@ fn a_version_1_server_carries_everything() {
 }
 
 #[test]
-fn idle_sessions_are_kept_alive() {
-    let (lab, server, gateway) = tunnel_with(|node| node.set("min-idle-session", 4));
+fn the_kernel_keeps_quiet_sessions_alive_within_thirty_seconds() {
+    let (lab, server, gateway) = tunnel();
     warm_up(&lab, &gateway);
-    let before = server.sessions();
-    wait_until("a heartbeat on an idle session", || {
-        let mut pairs = before.iter().zip(server.sessions());
-        pairs.any(|(then, now)| now.heartbeats > then.heartbeats)
+    let _flow = lab.lan.echo(ORIGIN.v4).unwrap();
+    wait_until("a keepalive timer on every session", || {
+        let sockets = lab
+            .router
+            .ss(&format!("-to state established dst {}", server.endpoint()));
+        let is_set = |socket: &String| {
+            let timer = socket
+                .split_once("timer:(keepalive,")
+                .and_then(|(_, rest)| rest.split_once("sec"));
+            timer
+                .is_some_and(|(seconds, _)| seconds.parse().is_ok_and(|seconds: u32| seconds <= 26))
+        };
+        sockets.len() > 4 && sockets.iter().all(is_set)
     });
+}
+
+#[test]
+fn a_wan_address_that_comes_back_keeps_its_flows() {
+    let (lab, _server, gateway) = tunnel();
+    let mut flow = lab.lan.echo(ORIGIN.v4).unwrap();
+    wait_until("spares", || gateway.stat("idle_sessions") > 0);
+    let address = format!("{}/24 dev {WAN_INTERFACE}", WAN.v4);
+    lab.router.ip(&format!("address del {address}"));
+    // They fail the heartbeat that the change brings.
+    gateway.wait_stat("idle_sessions", 0);
+    lab.router.ip(&format!(
+        "address add {address}\nroute replace default via {}",
+        ISP.v4
+    ));
+    echo_on(&mut flow, 100).unwrap();
 }
 
 #[test]
@@ -222,7 +256,13 @@ fn a_thin_uplink_leaves_sessions_alone() {
         if n == 0 {
             return lab.lan.upload(ORIGIN.v4, 800_000).unwrap();
         }
-        std::thread::sleep(Duration::from_secs(2 * n as u64));
+        wait_until("the uplink's queue to fill", || {
+            let queues = lab
+                .router
+                .sh(&format!("tc -s -j qdisc show dev {WAN_INTERFACE}"));
+            let queues: serde_json::Value = serde_json::from_str(&queues).unwrap();
+            queues[0]["backlog"].as_u64() > Some(40_000 * n as u64)
+        });
         ask_recorder(&lab, b"POST /");
     });
     assert_eq!(lab.origins.requests().len(), 2);

@@ -17,7 +17,7 @@ fn a_client_that_half_closes_gets_its_whole_reply() {
 }
 
 #[test]
-fn a_reply_that_is_slow_to_start_survives_a_half_close() {
+fn after_a_half_close_a_slow_reply_arrives_and_one_that_we_cut_is_a_reset() {
     let (lab, _server, _gateway) = tunnel();
     let listener = lab.internet.listen((ORIGIN.v4, 9000));
     let mut client = lab.lan.connect((ORIGIN.v4, 9000)).unwrap();
@@ -26,10 +26,34 @@ fn a_reply_that_is_slow_to_start_survives_a_half_close() {
 
     let mut origin = accept(&listener);
     origin.read_exact(&mut [0]).unwrap();
-    std::thread::sleep(Duration::from_secs(4));
+    // A later flow that has had an answer is given up first. Its reply may have been cut short.
+    let mut answered = lab.lan.echo(ORIGIN.v4).unwrap();
+    answered.shutdown(Shutdown::Write).unwrap();
+    assert_reset(&mut answered);
+
     origin.write_all(&payload::bytes(1, 10_000)).unwrap();
     drop(origin);
     receive(&mut client, 1, 10_000).unwrap();
+}
+
+#[test]
+fn an_ftp_upload_ends_when_its_client_closes() {
+    let (lab, _server, _gateway) = tunnel();
+    let [commands, transfers] = [21, 50_000].map(|port| lab.internet.listen((ORIGIN.v4, port)));
+    let (mut client, mut server) = (lab.lan.connect((ORIGIN.v4, 21)).unwrap(), accept(&commands));
+    for reply in [
+        "220 ready\r\n",
+        "227 Entering Passive Mode (203,0,113,10,195,80)\r\n",
+    ] {
+        server.write_all(reply.as_bytes()).unwrap();
+        client.read_exact(&mut vec![0; reply.len()]).unwrap();
+    }
+    let mut upload = lab.lan.connect((ORIGIN.v4, 50_000)).unwrap();
+    upload.write_all(&payload::bytes(1, 20_000)).unwrap();
+    upload.shutdown(Shutdown::Write).unwrap();
+    receive(&mut accept(&transfers), 1, 20_000).unwrap();
+    // Had the gateway waited for a reply, it would have ended with a reset.
+    assert_eq!(upload.read(&mut [0]).unwrap(), 0);
 }
 
 #[test]
@@ -58,16 +82,6 @@ fn a_cut_session_is_a_reset() {
     server.cut_sessions();
     assert_reset(&mut idle);
     assert_reset(&mut busy);
-}
-
-#[test]
-fn a_flow_whose_session_goes_silent_is_reset() {
-    let (lab, server, _gateway) = tunnel();
-    let mut stream = lab.lan.echo(ORIGIN.v4).unwrap();
-    let _hole = lab.black_hole_sessions(Direction::Both, server.endpoint());
-    stream.write_all(b"hello?").unwrap();
-    stream.set_read_timeout(Some(patience() * 3)).unwrap();
-    assert_reset(&mut stream);
 }
 
 #[test]
@@ -114,13 +128,14 @@ fn running_out_of_descriptors_sheds_load() {
     wait_until("flows to be shed", || lab.router.bpf_stat("flows_shed") > 0);
     echo_on(&mut survivor, 100).unwrap();
 
-    let before = gateway.cpu_time();
-    std::thread::sleep(stretch(Duration::from_secs(2)));
-    let spent = gateway.cpu_time().saturating_sub(before);
-    assert!(
-        spent < stretch(Duration::from_millis(400)),
-        "it spins: {spent:?}"
-    );
+    // A thread that spins is runnable at every look, however busy the machine is.
+    wait_until("every thread to sleep", || {
+        (0..10).all(|_| {
+            threads(&gateway)
+                .iter()
+                .all(|status| status.contains("State:\tS"))
+        })
+    });
 
     flows.into_iter().for_each(abort);
     wait_until("a flow to pass", || lab.lan.echo(ORIGIN.v4).is_ok());
@@ -129,18 +144,25 @@ fn running_out_of_descriptors_sheds_load() {
 #[test]
 fn bulk_transfers_spread_over_the_cores_and_their_flows_live_on() {
     let (lab, _server, gateway) = tunnel();
-    let busy_threads = || {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", gateway.pid())).unwrap();
-        let bulk = threads.filter_map(|thread| {
-            let read = |name| std::fs::read_to_string(thread.as_ref().ok()?.path().join(name)).ok();
-            let sleeps = read("status")?.lines().find_map(|line| {
+    let bulk_sleeps = || {
+        let bulk = threads(&gateway)
+            .into_iter()
+            .filter(|status| status.contains("anytls-bulk"));
+        let sleeps = bulk.filter_map(|status| {
+            let mut lines = status.lines();
+            lines.find_map(|line| {
                 line.strip_prefix("voluntary_ctxt_switches:\t")?
-                    .parse::<u64>()
+                    .parse()
                     .ok()
-            });
-            (read("comm")? == "anytls-bulk\n").then_some(sleeps? > 10)
+            })
         });
-        bulk.filter(|busy| *busy).count()
+        sleeps.collect::<Vec<u64>>()
+    };
+    let busy_threads = || {
+        bulk_sleeps()
+            .into_iter()
+            .filter(|sleeps| *sleeps > 10)
+            .count()
     };
     let mut flows = open_flows(&lab, 2);
     assert_eq!(busy_threads(), 0);
@@ -151,9 +173,22 @@ fn bulk_transfers_spread_over_the_cores_and_their_flows_live_on() {
         }
         busy_threads() == if cores > 1 { 2 } else { 0 }
     });
-    // Long enough for the sessions to go back to the home thread.
-    std::thread::sleep(Duration::from_millis(2500));
+    wait_until("the sessions to go home", || {
+        let before = bulk_sleeps();
+        for flow in &mut flows {
+            (0..10).for_each(|_| echo_on(flow, 1).unwrap());
+        }
+        bulk_sleeps() == before
+    });
     for flow in &mut flows {
         echo_on(flow, 60_000).unwrap();
     }
+}
+
+/// The `status` file of each thread.
+fn threads(gateway: &Gateway) -> Vec<String> {
+    let threads = std::fs::read_dir(format!("/proc/{}/task", gateway.pid())).unwrap();
+    let read =
+        |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("status")).ok();
+    threads.flatten().filter_map(read).collect()
 }

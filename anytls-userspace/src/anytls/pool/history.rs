@@ -18,6 +18,8 @@ pub struct History {
     /// The failure that was logged, and has not been followed by a recovery.
     complaint: Option<Error>,
     first_streams_work: bool,
+    /// The server's limit on connections, as last logged.
+    limit: Option<usize>,
     /// `None` once reuse has been seen to work, or has been warned about.
     reuse_failures: Option<u8>,
 }
@@ -36,6 +38,14 @@ impl History {
             self.complaint = Some(error.clone());
         }
         self.last_failure = Some((now, error.clone()));
+    }
+
+    pub fn note_limit(&mut self, node: &str, sessions: usize) {
+        if self.limit.replace(sessions) != Some(sessions) {
+            warn!(
+                "node {node} refuses connections while {sessions} are open, so flows share those"
+            );
+        }
     }
 
     pub fn succeed(&mut self, now: Instant) {

@@ -1,8 +1,11 @@
-//! A node's pool of sessions, behind its [`Pool`].
+//! A node's pool of sessions.
 
 mod backoff;
 mod demand;
+#[cfg(test)]
+mod field_tests;
 mod history;
+mod queues;
 mod report;
 #[cfg(test)]
 mod simulation;
@@ -11,14 +14,15 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use queues::Waiter;
 pub use report::{NodeReport, SessionReport};
-use state::Waiter;
 use tasks::Driver;
 
 use super::closing;
@@ -33,6 +37,8 @@ use crate::stats::{Counters, Share};
 /// How long a flow waits for a session that works.
 const WAIT_LIMIT: Duration = Duration::from_secs(10);
 const MAX_RETRIES: u8 = 8;
+/// How often [`Pool::is_responsive`] looks for a sign of life.
+const LISTEN: Duration = Duration::from_millis(25);
 
 /// Carries flows to one node. Dropping it cuts them; [`Self::close`] also waits for its tasks.
 pub struct Pool {
@@ -45,7 +51,8 @@ pub enum Patience {
     /// There is no other way, so the flow waits out redials.
     Full,
     /// Another node could take the flow: it comes back after the first failed dial, or once a
-    /// missed echo and a new dial have had their time (0.6 s on a short path).
+    /// missed echo and a new dial have had their time (0.6 s on a short path). Time in which the
+    /// server answers other flows does not count.
     Brief,
 }
 
@@ -74,7 +81,13 @@ impl Pool {
     }
 
     /// Carries a flow until it ends. Dropping the future cuts the flow and frees all that it held.
-    pub async fn relay(&self, flow: Flow, patience: Patience) -> Result<(), Failure> {
+    /// `device` is the client's address, or `None` for the daemon's own flows.
+    pub async fn relay(
+        &self,
+        flow: Flow,
+        patience: Patience,
+        device: Option<IpAddr>,
+    ) -> Result<(), Failure> {
         let server = &self.driver.server;
         if flow.is_udp() && !server.node.udp {
             return Err(Failure::undelivered(Error::NoUdp, flow));
@@ -82,11 +95,12 @@ impl Pool {
         let mut flow = StreamFlow::new(flow, &server.counters);
         let has_alternative = patience == Patience::Brief;
         let limit = if has_alternative {
-            server.patience() * 2
+            server.brief_wait()
         } else {
             WAIT_LIMIT
         };
-        let mut deadline = Instant::now() + limit;
+        let began = Instant::now();
+        let mut deadline = began + limit;
         let mut retries = 0;
         server.counters.streams.add(1);
         let (error, undelivered) = loop {
@@ -96,8 +110,11 @@ impl Pool {
                     flow,
                     reply,
                     retries,
+                    device,
+                    eager: false,
                 },
                 deadline,
+                last_deadline: deadline.max(began + WAIT_LIMIT),
                 has_alternative,
             };
             self.driver.update(|state, now| state.submit(now, waiter));
@@ -112,7 +129,8 @@ impl Pool {
                     endpoint,
                     rest,
                     client_done,
-                } => match closing::finish(endpoint, rest, client_done).await {
+                    complete,
+                } => match closing::finish(endpoint, rest, client_done, complete).await {
                     Ok(()) => return Ok(()),
                     Err(error) => break (error, None),
                 },
@@ -125,8 +143,10 @@ impl Pool {
                         deadline = now + limit;
                     }
                     let refused = matches!(error, Error::Password | Error::Alert(_));
-                    let hopeless =
-                        refused && (has_alternative || self.driver.state.lock().is_down());
+                    let hopeless = refused && {
+                        let state = self.driver.state.lock();
+                        !state.has_live_session() && (has_alternative || state.is_down())
+                    };
                     if retries == MAX_RETRIES || now >= deadline || hopeless {
                         break (error, Some(back));
                     }
@@ -140,6 +160,38 @@ impl Pool {
         }
         let undelivered = undelivered.and_then(StreamFlow::into_flow);
         Err(Failure { error, undelivered })
+    }
+
+    /// When the server last answered an authentication or a heartbeat.
+    pub fn last_answer(&self) -> Option<Instant> {
+        self.driver.server.last_answer()
+    }
+
+    /// Whether the server sends bytes, or answers a heartbeat on an idle session, right now.
+    pub async fn is_responsive(&self) -> bool {
+        let server = &self.driver.server;
+        let (began, bytes) = (Instant::now(), server.bytes_down.get());
+        self.driver.update(|state, _| state.verify_idle_session());
+        while began.elapsed() < server.patience() && self.driver.state.lock().has_live_session() {
+            tokio::time::sleep(LISTEN).await;
+            if server.bytes_down.get() > bytes || server.last_answer() >= Some(began) {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// The server has refused a connection that was not the pool's. Returns whether the pool's own
+    /// may be the reason, in which case its spares give way.
+    pub fn give_way(&self) -> bool {
+        let mut has_sessions = false;
+        self.driver.update(|state, now| {
+            has_sessions = state.has_live_session();
+            if has_sessions {
+                state.give_way(now);
+            }
+        });
+        has_sessions
     }
 
     pub fn report(&self) -> NodeReport {
@@ -213,8 +265,8 @@ impl Drop for Pending<'_> {
         if self.outcome.take().is_some() {
             self.driver.update(|state, _| {
                 state
-                    .waiters
-                    .retain(|waiter| !waiter.submission.reply.is_closed());
+                    .queues
+                    .dismiss(&Error::Closed, |waiter| waiter.submission.reply.is_closed());
             });
         }
     }

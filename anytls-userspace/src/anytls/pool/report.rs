@@ -51,7 +51,7 @@ impl PoolState {
             idle_sessions: self.idle.len(),
             streams: self.streams,
             dials_in_flight: self.dialing,
-            waiting_flows: self.waiters.len(),
+            waiting_flows: self.queues.waiting(),
             bytes_up: server.bytes_up.get(),
             bytes_down: server.bytes_down.get(),
             round_trip,
@@ -68,7 +68,7 @@ impl PoolState {
             node: self.server.node.name.clone(),
             state: match session.stage {
                 Stage::Idle { .. } => "idle",
-                Stage::Active(_) => "active",
+                Stage::Active => "active",
                 Stage::Closing => "closing",
             },
             streams: session.streams,

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
-use super::state::Stage;
-use super::state::plan::MAX_STREAMS;
+use super::queues::Kind;
+use super::state::{Charge, MAX_STREAMS, PoolState, Stage};
 use super::{Patience, Pool};
-use crate::anytls::testing::{Client, Connection, Mood, Server, node, pass, port};
+use crate::anytls::testing::{Client, Connection, Mood, Opening, Server, node, pass, port};
 use crate::anytls::transport::Path;
 use crate::config::PoolOptions;
+use crate::flow::Sharing;
 use crate::stats::Counters;
 
 const SEEDS: u64 = 40;
@@ -27,6 +28,8 @@ struct World {
     clients: Vec<Client>,
     requests: Vec<Vec<u8>>,
     echoes: usize,
+    /// Steps at which some TCP or UDP streams shared a session.
+    shared: [usize; 2],
 }
 
 impl World {
@@ -51,7 +54,14 @@ impl World {
 
     async fn open(&mut self, port: u16) {
         let patience = self.rng.choice([Patience::Full, Patience::Brief]).unwrap();
-        let mut client = Client::open(self.pool().clone(), port, patience);
+        let kinds = [None, None, Some(Sharing::Alone), Some(Sharing::Small)];
+        let opening = Opening {
+            port,
+            patience,
+            device: self.rng.u8(..3),
+            udp: self.rng.choice(kinds).unwrap(),
+        };
+        let mut client = Client::open_as(self.pool().clone(), opening);
         let request = format!("request {:05}", self.requests.len()).into_bytes();
         client.send(&request).await;
         let mut reply = vec![0; request.len()];
@@ -68,20 +78,41 @@ impl World {
         self.clients.push(client);
     }
 
+    fn spoil_wire(&mut self) {
+        let wire = &mut *self.server.wire.lock();
+        wire.round_trip = Duration::from_millis(self.rng.choice([0, 10, 300]).unwrap());
+        wire.jitter = wire.round_trip / 4;
+        wire.loss = self.rng.choice([0.0, 0.02, 0.1]).unwrap();
+        wire.rate = self.rng.choice([None, Some(1_000_000)]).unwrap();
+        wire.down = self.rng.u8(..3) == 0;
+    }
+
+    fn mend(&self) {
+        self.server.set(Mood::Well);
+        self.server.script.lock().limit = None;
+        let wire = &mut *self.server.wire.lock();
+        (wire.down, wire.loss, wire.round_trip, wire.jitter) =
+            (false, 0.0, Duration::ZERO, Duration::ZERO);
+    }
+
     async fn step(&mut self) {
         let client = self.rng.choice(0..self.clients.len());
-        let connection = self.rng.choice(0..self.server.0.lock().connections.len());
+        let connection = self
+            .rng
+            .choice(0..self.server.script.lock().connections.len());
         match (self.rng.u8(..100), client, connection) {
             (0..25, ..) => self.open(port::ECHO).await,
             (25..40, ..) => {
-                let port = self.rng.u16(port::SLOW_DIAL..=port::STUCK);
+                let port = self.rng.u16(port::SLOW_DIAL..=port::DEAD_PEER);
                 self.open(port).await;
             }
             (40..55, Some(index), _) => drop(self.clients.swap_remove(index)),
             (55..63, Some(index), _) => self.clients.swap_remove(index).task.abort(),
             (63..67, Some(index), _) => drop(self.clients[index].io.shutdown().await),
-            (67..71, _, Some(index)) => self.server.0.lock().connections[index].hang_up(),
-            (71..75, _, Some(index)) => self.server.0.lock().connections[index].drop_silently(),
+            (67..71, _, Some(index)) => self.server.script.lock().connections[index].hang_up(),
+            (71..75, _, Some(index)) => {
+                self.server.script.lock().connections[index].drop_silently();
+            }
             (75, ..) => self.server.each(Connection::hang_up),
             (76, ..) => self.server.each(Connection::drop_silently),
             (77..79, ..) => {
@@ -92,13 +123,18 @@ impl World {
                     Mood::WrongPassword,
                     Mood::Alerting,
                     Mood::Frozen,
+                    Mood::EchoesIdZero,
+                    Mood::NeverEchoes,
                 ];
                 self.server.set(self.rng.choice(moods).unwrap());
             }
-            (79..85, ..) => self.server.set(Mood::Well),
+            (79..85, ..) => self.mend(),
+            (89..91, ..) => self.spoil_wire(),
+            (91, ..) => self.server.script.lock().limit = Some(self.rng.usize(1..8)),
             (85..87, ..) => self.reload(),
             (87, ..) => {
-                self.server.0.lock().path = self.rng.choice([Path::Same, Path::Moved, Path::Lost]);
+                self.server.script.lock().path =
+                    self.rng.choice([Path::Same, Path::Moved, Path::Lost]);
                 self.pools.iter().for_each(|pool| pool.network_changed());
             }
             (88, ..) if self.pools.len() > 1 => self.pools[0].close().await,
@@ -107,18 +143,18 @@ impl World {
         pass(1).await;
     }
 
-    fn check(&self) {
+    fn check(&mut self) {
         let (mut total, mut idle, mut streams, mut dials, mut waiting) = (0, 0, 0, 0, 0);
         for pool in &self.pools {
             let state = &pool.driver.state.lock();
-            assert!(state.sessions.len() + state.dialing <= pool.node().pool.max_sessions);
+            check_shares(state, pool.node().pool.max_sessions);
             for (id, session) in &state.sessions {
                 let listed = state.idle.iter().filter(|idle| *idle == id).count();
                 match session.stage {
                     Stage::Idle { .. } => {
                         assert_eq!((session.streams, listed, state.retired), (0, 1, false));
                     }
-                    Stage::Active(_) => assert!(
+                    Stage::Active => assert!(
                         (1..=MAX_STREAMS).contains(&session.streams)
                             && listed == 0
                             && !state.retired
@@ -126,18 +162,14 @@ impl World {
                     Stage::Closing => assert_eq!(listed, 0),
                 }
                 streams += session.streams;
+                if session.streams > 1 {
+                    self.shared[usize::from(state.queues[session.queue].kind != Kind::Tcp)] += 1;
+                }
             }
-            let now = tokio::time::Instant::now();
-            assert!(
-                state
-                    .waiters
-                    .iter()
-                    .all(|waiter| waiter.deadline + Duration::from_millis(2) > now)
-            );
             total += state.sessions.len();
             idle += state.idle.len();
             dials += state.dialing;
-            waiting += state.waiters.len();
+            waiting += state.queues.waiting();
         }
         let counted = self.counters.snapshot();
         let expected = [self.pools.len(), total, idle, streams, dials].map(|count| count as u64);
@@ -162,7 +194,61 @@ impl World {
     }
 }
 
-async fn simulate(seed: u64) -> usize {
+/// The books of the queues, and the rule that no flow waits while a session could take it.
+fn check_shares(state: &PoolState, max_sessions: usize) {
+    let count = |charge| {
+        state
+            .sessions
+            .values()
+            .filter(|it| it.charge == charge)
+            .count()
+    };
+    assert_eq!(
+        (count(Charge::Queue), count(Charge::Surplus)),
+        (state.queues.sessions(), state.surplus)
+    );
+    assert!(state.sessions.len() - state.surplus + state.dialing <= max_sessions);
+    assert!(state.surplus <= max_sessions);
+    assert!(
+        state
+            .sessions
+            .values()
+            .all(|it| it.streams == 0 || it.charge != Charge::Pool)
+    );
+
+    let now = Instant::now();
+    for id in state.queues.with_waiters() {
+        let queue = &state.queues[id];
+        let own = || {
+            state
+                .sessions
+                .values()
+                .filter(|it| it.charge == Charge::Queue && it.queue == id)
+        };
+        assert_eq!(own().count(), queue.sessions);
+        assert!(
+            queue
+                .waiters
+                .iter()
+                .all(|waiter| waiter.deadline + Duration::from_millis(2) > now)
+        );
+        if state.queues.allowance(id, state.capacity()) > 0 {
+            assert!(
+                !state
+                    .idle
+                    .iter()
+                    .any(|idle| state.sessions[idle].state.takes_flows())
+            );
+        } else {
+            assert!(!own().any(|it| it.stage == Stage::Active
+                && !it.state.is_late()
+                && it.streams < MAX_STREAMS));
+        }
+    }
+}
+
+/// Returns how many flows worked, and how often TCP and UDP streams shared a session.
+async fn simulate(seed: u64) -> [usize; 3] {
     // The pool's own jitter comes from the thread's generator.
     fastrand::seed(seed);
     let (server, counters) = (Arc::default(), Arc::default());
@@ -174,6 +260,7 @@ async fn simulate(seed: u64) -> usize {
         clients: Vec::new(),
         requests: Vec::new(),
         echoes: 0,
+        shared: [0; 2],
     };
     world.reload();
     for _ in 0..STEPS {
@@ -182,7 +269,7 @@ async fn simulate(seed: u64) -> usize {
     }
 
     // Whatever has happened, it must all come right with no help.
-    world.server.set(Mood::Well);
+    world.mend();
     world.clients.clear();
     pass(45 * 60_000).await;
     world.check();
@@ -210,7 +297,8 @@ async fn simulate(seed: u64) -> usize {
         .server
         .map(|connection| connection.frames.lock().clone())
         .concat();
-    received.retain(|frame| frame.payload.starts_with(b"request"));
+    // A datagram has its address in front.
+    received.retain(|frame| frame.payload.windows(7).any(|part| part == b"request"));
     received.sort_by(|a, b| a.payload.cmp(&b.payload));
     assert!(
         received
@@ -218,12 +306,12 @@ async fn simulate(seed: u64) -> usize {
             .all(|pair| pair[0].payload != pair[1].payload),
         "a request was sent twice"
     );
-    world.echoes
+    [world.echoes, world.shared[0], world.shared[1]]
 }
 
 #[test]
 fn counts_hold_at_every_step_and_end_at_zero() {
-    let mut echoes = 0;
+    let mut totals = [0; 3];
     for seed in 0..SEEDS {
         println!("seed {seed}");
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -231,10 +319,11 @@ fn counts_hold_at_every_step_and_end_at_zero() {
             .start_paused(true)
             .build()
             .unwrap();
-        echoes += runtime.block_on(simulate(seed));
+        let counts = runtime.block_on(simulate(seed));
+        totals = [0, 1, 2].map(|index| totals[index] + counts[index]);
     }
     assert!(
-        echoes > 1000,
-        "only {echoes} flows worked, so little was tested"
+        totals.iter().all(|total| *total > 1000),
+        "little was tested: {totals:?}"
     );
 }

@@ -3,7 +3,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Patience;
-use crate::anytls::testing::{Client, Connection, DIAL_TIME, HELLO, Mood, Rig, pass, port};
+use crate::anytls::testing::{
+    Client, Connection, DIAL_TIME, HELLO, Mood, Opening, Rig, pass, port,
+};
 use crate::anytls::transport::Path;
 use crate::anytls::wire::frame::Command;
 use crate::flow::Error;
@@ -120,7 +122,7 @@ async fn failed_dials_back_off_and_recovery_is_prompt() {
         ));
         assert!(asked.elapsed() < Duration::from_millis(2100));
     }
-    let dials = rig.server.0.lock().dials.clone();
+    let dials = rig.server.script.lock().dials.clone();
     let gaps: Vec<_> = dials.windows(2).map(|pair| pair[1] - pair[0]).collect();
     assert!(gaps[0] < Duration::from_millis(150) && gaps[6..].iter().all(|gap| gap.as_secs() >= 1));
     assert!(gaps[6..].iter().any(|gap| *gap != gaps[6]), "no jitter");
@@ -139,11 +141,11 @@ async fn a_server_that_refuses_us_sees_no_storm() {
     ] {
         let rig = Rig::new(|_| {});
         rig.server.set(mood);
-        for client in (0..200).map(|_| rig.open(port::ECHO)).collect::<Vec<_>>() {
+        for client in (0..1000).map(|_| rig.open(port::ECHO)).collect::<Vec<_>>() {
             assert_eq!(client.failure().await, (error.clone(), true));
         }
         pass(60_000).await;
-        assert!(rig.server.dials() < 80, "{}", rig.server.dials());
+        assert!(rig.server.dials() < 300, "{}", rig.server.dials());
         assert_eq!(rig.gauges(), (0, 0, 0));
     }
 }
@@ -192,10 +194,10 @@ async fn one_dead_session_makes_its_siblings_suspect() {
         rig.server
             .map(|connection| connection.count(Command::HeartRequest))
     };
-    assert_eq!(beats(), [1, 0, 0, 0, 0, 0, 0]);
-    rig.server.0.lock().connections[0].hang_up();
+    assert_eq!(beats(), [0; 7]);
+    rig.server.script.lock().connections[0].hang_up();
     pass(1).await;
-    assert_eq!(beats(), [1; 7]);
+    assert_eq!(beats(), [0, 1, 1, 1, 1, 1, 1]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -214,7 +216,7 @@ async fn a_new_route_retires_sessions_and_a_lost_address_cuts_them() {
     let mut client = rig.echoing().await;
     pass(100).await;
     let change = |path| {
-        rig.server.0.lock().path = Some(path);
+        rig.server.script.lock().path = Some(path);
         rig.pool.network_changed();
         pass(100)
     };
@@ -249,13 +251,15 @@ async fn a_retired_pool_drains_and_a_closed_one_leaves_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_pool_full_of_retired_or_stuck_sessions_gives_one_up() {
+async fn retired_or_stuck_sessions_leave_their_places_and_keep_their_streams() {
     let rig = Rig::lean(2);
-    let _old = (rig.echoing().await, rig.echoing().await);
-    rig.server.0.lock().path = Some(Path::Moved);
+    let mut old = [rig.echoing().await, rig.echoing().await];
+    rig.server.script.lock().path = Some(Path::Moved);
     rig.pool.network_changed();
     let _new = (rig.echoing().await, rig.echoing().await);
-    assert_eq!(rig.server.map(Connection::is_open), [false, true, true]);
+    for client in &mut old {
+        client.echo(b"still here").await;
+    }
 
     let rig = Rig::lean(1);
     let mut stuck = rig.open(port::STUCK);
@@ -264,5 +268,37 @@ async fn a_pool_full_of_retired_or_stuck_sessions_gives_one_up() {
     let start = Instant::now();
     rig.echoing().await;
     assert_eq!(start.elapsed().as_secs(), 6);
-    assert_eq!(stuck.failure().await, (Error::Silent, false));
+    stuck.expect(b"request").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn surplus_sessions_are_bounded() {
+    let rig = Rig::lean(1);
+    rig.server.script.lock().path = Some(Path::Moved);
+    let mut clients = Vec::new();
+    for _ in 0..5 {
+        clients.push(rig.echoing().await);
+        rig.pool.network_changed();
+    }
+    assert_eq!(rig.server.open(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_device_cannot_take_every_session_or_every_place_to_wait() {
+    let rig = Rig::lean(64);
+    rig.server.set(Mood::BlackHole);
+    let flood: Vec<_> = (0..13_000).map(|_| rig.open(port::ECHO)).collect();
+    pass(10).await;
+    let report = rig.pool.report();
+    assert_eq!((report.waiting_flows, report.dials_in_flight), (12_288, 45));
+    rig.server.set(Mood::Well);
+    pass(100).await;
+    let mut other = rig.open_as(Opening {
+        device: 2,
+        ..Opening::to(port::ECHO)
+    });
+    other.echo(b"ping").await;
+    assert_eq!(rig.gauges(), (46, 0, 45 * 128 + 1));
+    rig.pool.close().await;
+    drop(flood);
 }

@@ -1,5 +1,6 @@
 //! How a session's task and its pool talk: orders go down through a mailbox, events come up.
 
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Waker};
 use std::time::Duration;
@@ -23,6 +24,11 @@ pub struct Submission {
     pub reply: oneshot::Sender<Outcome>,
     /// How many sessions have handed this flow back.
     pub retries: u8,
+    /// The client's address.
+    pub device: Option<IpAddr>,
+    /// A new session is expected to work, so on a long path the flow's bytes need not wait for
+    /// the server to accept its authentication.
+    pub eager: bool,
 }
 
 pub enum Outcome {
@@ -31,6 +37,8 @@ pub enum Outcome {
         endpoint: Box<dyn Endpoint>,
         rest: Spill,
         client_done: bool,
+        /// Otherwise we have given up on the target, which may have had more to say.
+        complete: bool,
     },
     /// The flow can start again elsewhere without harm.
     Undelivered(StreamFlow, Error),

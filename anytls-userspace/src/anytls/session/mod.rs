@@ -28,9 +28,10 @@ use liveness::{AUTHENTICATION_LIMIT, Liveness};
 use outbox::Outbox;
 use placement::{PERIOD, Placement};
 pub use state::SessionState;
-use stream::{End, Stream};
+use stream::{End, Protocol, Stream};
 
 use super::server_info::{ServerInfo, Version};
+use super::stream_flow::Destination;
 use super::transport::Transport;
 use super::wire::frame::{Command, Decoder, MAX_PAYLOAD};
 use crate::flow::Error;
@@ -39,6 +40,9 @@ use crate::flow::buffer::{self, BatchSize, MAX_BATCH};
 const MAX_LINGERING: usize = 256;
 /// Keeps stream ids and heartbeat numbers far from wrapping.
 const LAST_ID: u32 = 1 << 30;
+/// After a dial this slow, waiting for the server's first answer would cost a flow too much, so
+/// even bytes that cannot be repeated go out at once.
+const SLOW_DIAL: Duration = Duration::from_millis(150);
 /// Bytes that one turn of the loop counts as, so that a trickle also yields to other tasks.
 const TURN_COST: usize = 8 * 1024;
 
@@ -66,6 +70,8 @@ pub struct Session<'a> {
     /// The end of the current period of activity.
     trim_at: Option<Instant>,
     placement: Placement,
+    /// Since when a stream has needed the session to read, while it is paused for another.
+    neighbour_waiting: Option<Instant>,
     /// The state as the owner knows it. [`Liveness`] has the present one.
     reported: SessionState,
     /// What the server has shown on this session. Until it has, the password may be wrong.
@@ -105,6 +111,7 @@ impl<'a> Session<'a> {
             timer: Box::pin(sleep_until(now + patience)),
             trim_at: None,
             placement: Placement::default(),
+            neighbour_waiting: None,
             reported: SessionState::Authenticating,
             version: None,
             retired: false,
@@ -212,13 +219,8 @@ impl<'a> Session<'a> {
             if self.reported == SessionState::Ready {
                 self.reported = SessionState::Suspect;
             }
-            // Servers give up on a session if their echo cannot be written, as behind a download.
-            let downloading =
-                !self.streams.is_empty() && self.liveness.heard_within(self.now, self.patience);
-            if !self.handle.is_paused() && !downloading && !self.liveness.is_waiting() {
-                self.heartbeat();
-            }
             self.liveness.suspect();
+            self.verify();
         }
         for submission in orders.submissions {
             self.open(submission);
@@ -226,13 +228,24 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// Sends a heartbeat if the session needs one, and has no stream that it could harm: a server
+    /// closes the session if it cannot write the echo within 5 s, as behind a stalled download.
+    fn verify(&mut self) {
+        let needs_one = !self.liveness.state().takes_flows() && !self.liveness.is_waiting();
+        if needs_one && self.streams.is_empty() {
+            self.heartbeat();
+        }
+    }
+
     fn heartbeat(&mut self) -> u32 {
         if self.is_authenticated() {
             self.patience = self.server.patience();
         }
-        let (number, command) =
-            self.liveness
-                .heartbeat(self.now, self.transport.sent(), self.patience);
+        if self.version == Some(Version::V2) && !self.liveness.is_waiting() {
+            let echoes = !self.server.learned.lock().ignores_heartbeats;
+            self.liveness.expect_echoes(echoes);
+        }
+        let (number, command) = self.liveness.heartbeat(self.now, self.patience);
         if let Some(command) = command {
             self.outbox.queue(
                 command,
@@ -250,10 +263,7 @@ impl<'a> Session<'a> {
         } else if self.placement.is_away() {
             submission.flow.endpoint.follow_task();
         }
-        let trusted = submission.retries == 0
-            && self
-                .liveness
-                .heard_within(self.now, self.server.trust_window());
+        let trusted = self.is_trusted_with(&submission);
         let heartbeat = self.heartbeat();
         self.last_id += 1;
         if self.last_id == LAST_ID {
@@ -272,14 +282,31 @@ impl<'a> Session<'a> {
         self.handle.mark_used(self.now);
         let budget = &self.server.counters.buffered_bytes;
         self.streams.reserve_exact(1);
-        self.streams.push(Stream::new(
+        let is_ftp_data = matches!(&submission.flow.destination, Destination::Tcp(to)
+            if self.server.learned.lock().ftp_ports.contains(self.now, submission.device, to.port()));
+        let mut stream = Stream::new(
             self.last_id,
             submission,
             self.now,
             heartbeat,
             trusted,
             budget,
-        ));
+        );
+        if is_ftp_data {
+            stream.protocol = Protocol::FtpData;
+        }
+        self.streams.push(stream);
+    }
+
+    /// Whether bytes that must not be repeated may go out before the heartbeat is answered.
+    fn is_trusted_with(&self, submission: &Submission) -> bool {
+        let just_dialled = self.setup >= SLOW_DIAL && self.handle.age(self.now) < self.setup;
+        let just_heard = self
+            .liveness
+            .heard_within(self.now, self.server.trust_window());
+        submission.retries == 0
+            && self.liveness.state().takes_flows()
+            && (just_heard || (just_dialled && submission.eager))
     }
 
     /// Drains backlogs, and decides whether to read. Returns whether a pause has just ended.
@@ -297,8 +324,21 @@ impl<'a> Session<'a> {
 
         if was_paused != full {
             self.handle.set_paused(full);
+            self.neighbour_waiting = None;
+        }
+        if full && shared && self.neighbour_waiting.is_none() && self.holds_up_a_neighbour() {
+            self.neighbour_waiting = Some(self.now);
         }
         was_paused && !full
+    }
+
+    fn holds_up_a_neighbour(&self) -> bool {
+        let stalled = self.streams.iter().filter_map(Stream::stalled_since).min();
+        stalled.is_some_and(|since| {
+            self.streams
+                .iter()
+                .any(|stream| stream.expects_bytes(since))
+        })
     }
 
     /// Passes on what [`Liveness`] has found to the streams and the owner.
@@ -338,7 +378,7 @@ impl<'a> Session<'a> {
             self.outbox
                 .send(cx, &mut *self.transport, self.server, &batch)?;
             self.liveness
-                .sent(self.transport.sent(), batch.payload() > 0);
+                .sent(self.now, self.transport.sent(), batch.payload() > 0);
             if batch.payload() > 0 {
                 for total in [
                     &self.handle.bytes_up,
@@ -372,15 +412,11 @@ impl<'a> Session<'a> {
                 .counters
                 .udp_dropped
                 .add(stream.lost_datagrams());
-            match stream.ending() {
-                None | Some(End::ByServer) => {}
-                Some(End::Quiet | End::Failed(Error::Refused(_))) => {
-                    self.outbox.queue(Command::Fin, stream.id, &[]);
-                }
-                Some(_) => {
-                    self.outbox.queue(Command::Fin, stream.id, &[]);
-                    self.verify_after_cut();
-                }
+            if !matches!(stream.ending(), None | Some(End::ByServer)) {
+                self.outbox.queue(Command::Fin, stream.id, &[]);
+            }
+            if self.streams.is_empty() {
+                self.become_empty(stream.ending().is_some_and(End::leaves_bytes_behind));
             }
             if self.liveness.is_presumed() {
                 self.owner.report(Event::Spent);
@@ -394,13 +430,18 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Keeps new flows away until the server has got past a stream that was cut short.
-    fn verify_after_cut(&mut self) {
-        if self.streams.is_empty() {
+    /// After a stream that was cut short, the session is suspect until an echo shows that the
+    /// server has dealt with that stream's bytes.
+    fn become_empty(&mut self, cut: bool) {
+        self.liveness.watch(self.now);
+        if cut {
             self.heartbeat();
             self.liveness.suspect();
-            self.follow_liveness();
+        } else {
+            self.liveness.forget_data();
+            self.verify();
         }
+        self.follow_liveness();
     }
 
     fn take_lingering(&mut self, id: u32) -> Option<Stream> {

@@ -75,7 +75,16 @@ impl Session<'_> {
         }
         self.handle.mark_used(self.now);
         let stream = self.streams.iter_mut().find(|stream| stream.id == id);
-        stream.is_some_and(|stream| stream.deliver(cx, pieces, self.now))
+        stream.is_some_and(|stream| {
+            if let Some((device, port)) = stream.announced_ftp_port(pieces) {
+                self.server
+                    .learned
+                    .lock()
+                    .ftp_ports
+                    .add(self.now, device, port);
+            }
+            stream.deliver(cx, pieces, self.now)
+        })
     }
 
     fn on_control(&mut self, command: Command, id: u32, payload: &[u8]) -> Result<(), Error> {
@@ -91,7 +100,9 @@ impl Session<'_> {
                     stream.conclude();
                 }
             }
-            Command::SynAck if !payload.is_empty() => {
+            Command::SynAck if payload.is_empty() => self.answer_opening(id),
+            Command::SynAck => {
+                self.answer_opening(id);
                 self.server.learned.lock().reports_failed_dials = true;
                 if let Some(stream) = self.active_stream(id) {
                     stream.end(End::Failed(Error::Refused(text::reason(payload))));
@@ -101,11 +112,7 @@ impl Session<'_> {
                 self.outbox.queue(Command::HeartResponse, id, &[]);
                 self.outbox.check_bound()?;
             }
-            Command::HeartResponse if self.is_authenticated() => {
-                if let Some(round_trip) = self.liveness.answer(self.now, id) {
-                    self.server.record_round_trip(round_trip);
-                }
-            }
+            Command::HeartResponse => self.on_echo(),
             Command::ServerSettings if !self.is_authenticated() => {
                 self.authenticate(if settings::announces_v2(payload) {
                     Version::V2
@@ -141,16 +148,48 @@ impl Session<'_> {
         if !self.is_authenticated() && (1..=self.last_id).contains(&id) {
             self.authenticate(Version::V1);
         }
+        self.answer_opening(id);
+    }
+
+    /// Any frame of a stream shows that the server has read the heartbeat before its SYN.
+    fn answer_opening(&mut self, id: u32) {
+        if !self.liveness.is_waiting() || !self.is_authenticated() {
+            return;
+        }
+        let stream = self.streams.iter().find(|stream| stream.id == id);
+        let heartbeat = stream.and_then(Stream::heartbeat);
+        let Some(number) = heartbeat.filter(|number| !self.liveness.is_answered(*number)) else {
+            return;
+        };
+        if self.liveness.expects_echoes() {
+            self.server.learned.lock().ignores_heartbeats = true;
+            self.liveness.expect_echoes(false);
+        }
+        self.liveness.answer(self.now, number);
+        self.server.record_answer(self.now, None);
+    }
+
+    /// Echoes come in order, and not every server returns the request's stream id.
+    fn on_echo(&mut self) {
+        if !self.liveness.expects_echoes() {
+            // The server does echo: this one merely came after its stream's first frame.
+            self.server.learned.lock().ignores_heartbeats = false;
+        } else if let Some(number) = self.liveness.oldest_unanswered() {
+            let round_trip = self.liveness.answer(self.now, number);
+            self.server.record_answer(self.now, round_trip);
+        }
     }
 
     fn authenticate(&mut self, version: Version) {
         self.version = Some(version);
         self.server.learned.lock().version = Some(version);
-        let round_trip = self.liveness.learn(self.now, version);
+        self.liveness.expect_echoes(version == Version::V2);
+        // No `HeartRequest` has been sent so far, so no echo will come for what is unanswered.
+        let round_trip = self.liveness.answer(self.now, u32::MAX);
         // Version 1 first speaks when a target has, so its handshake is the better measure.
         let round_trip = round_trip.filter(|_| version == Version::V2);
         self.server
-            .record_round_trip(round_trip.unwrap_or(self.setup / 2));
+            .record_answer(self.now, round_trip.or(Some(self.setup / 2)));
         self.owner.report(Event::Authenticated);
     }
 }

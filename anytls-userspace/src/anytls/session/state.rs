@@ -1,4 +1,4 @@
-//! Whether a session may take a new flow. docs/sessions.md has the diagram.
+//! Whether a session may take a new flow. docs/architecture.md has the diagram.
 
 use tokio::time::Instant;
 
@@ -7,10 +7,15 @@ pub enum SessionState {
     /// The server has not answered the authentication yet. The session takes flows meanwhile.
     Authenticating,
     Ready,
-    /// A sibling has failed, or a stream was cut short. The session must answer before it is used.
+    /// A sibling has failed, or a stream was cut short, and the server has not been heard since.
     Suspect,
-    /// An answer is late.
+    /// An answer is late, and the path or the server may be dead.
     Overdue {
+        since: Instant,
+    },
+    /// An answer is late, but TCP has delivered the heartbeat, and stream bytes went before it.
+    /// The server is most likely waiting for a target, which says nothing about other sessions.
+    Blocked {
         since: Instant,
     },
 }
@@ -22,7 +27,7 @@ impl SessionState {
 
     pub fn late_since(self) -> Option<Instant> {
         match self {
-            Self::Overdue { since } => Some(since),
+            Self::Overdue { since } | Self::Blocked { since } => Some(since),
             _ => None,
         }
     }

@@ -1,6 +1,7 @@
 //! One flow inside a session: what it may send, what waits for its client, and when it is over.
 
 use std::io::{self, IoSlice};
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use tokio::time::Instant;
 use super::handle::{Outcome, Service, Submission};
 use super::liveness::STALL_LIMIT;
 use super::outbox::Batch;
+use crate::anytls::ftp;
 use crate::anytls::stream_flow::Destination;
 use crate::flow::Error;
 use crate::flow::buffer::Spill;
@@ -22,11 +24,20 @@ const OPENING_LIMIT: Duration = Duration::from_secs(10);
 /// AnyTLS has no half-close, and TCP does not tell it from a close. So after a client's end of
 /// input we listen on: briefly if it has had its answer, and longer if it has not.
 pub const LINGER: Duration = Duration::from_millis(1700);
-const REPLY_LIMIT: Duration = Duration::from_secs(30);
+/// One wait for a reply. By its end, a keepalive has shown whether the path is up.
+const REPLY_WAIT: Duration = Duration::from_secs(30);
+/// The waits that an outage adds, since the server may retransmit only two minutes after its end.
+const WAITS_AFTER_OUTAGE: u8 = 5;
 const SETTLE: Duration = Duration::from_secs(1);
-/// The backlog at which a stream holds up the neighbours on its session, and for how long it may.
+const FTP_SETTLE: Duration = Duration::from_millis(50);
+/// How long a UDP stream stays on an overdue session. Its flow does better on a new one than by
+/// waiting for TCP's next retransmission.
+const UDP_OVERDUE_LIMIT: Duration = Duration::from_secs(10);
+/// The backlog at which a stream pauses a shared session, and how long it may keep a neighbour waiting.
 const SHARED_BACKLOG: usize = 512 * 1024;
 const SHARED_STALL_LIMIT: Duration = Duration::from_secs(3);
+/// Bytes that a client sent this long before a pause, with no reply since, may be awaiting one.
+const RECENT_REQUEST: Duration = Duration::from_secs(10);
 /// A stream that ends unanswered within these bounds may never have been dialled.
 const DIAL_LIMIT: Duration = Duration::from_secs(10);
 const UNDIALLED_UPLOAD: usize = 64 * 1024;
@@ -34,13 +45,14 @@ const UNDIALLED_UPLOAD: usize = 64 * 1024;
 #[expect(clippy::struct_excessive_bools, reason = "each varies independently")]
 pub struct Stream {
     pub id: u32,
+    pub protocol: Protocol,
     submission: Submission,
     opened: Instant,
     /// The heartbeat that went before SYN, until it is answered.
     heartbeat: Option<u32>,
     /// Bytes that must not be repeated may go out.
     cleared: bool,
-    /// Every byte so far is in `flow.first`, and none that was sent matters.
+    /// Every byte so far is in `flow.first`, and those that were sent are safe to repeat.
     replayable: bool,
     first_sent: usize,
     backlog: Spill,
@@ -49,6 +61,8 @@ pub struct Stream {
     input: Input,
     /// The client spoke last.
     outstanding: bool,
+    /// When the client last sent bytes.
+    spoke: Instant,
     uploaded: usize,
     replied: bool,
     end: Option<End>,
@@ -63,7 +77,16 @@ enum Input {
     Settling {
         ended: Instant,
     },
-    AwaitingReply,
+    AwaitingReply {
+        waits_left: u8,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    Other,
+    FtpControl,
+    FtpData,
 }
 
 #[derive(Debug)]
@@ -71,19 +94,31 @@ pub enum End {
     ByServer,
     /// The client has finished, and nothing more came for it.
     Quiet,
+    /// An FTP upload has reached the server whole.
+    Uploaded,
     Cancelled,
     /// The session failed the stream, which starts again elsewhere if it can.
     Abandoned(Error),
     Failed(Error),
 }
 
+impl End {
+    /// Whether the server may still be busy with the stream's bytes, in either direction.
+    pub fn leaves_bytes_behind(&self) -> bool {
+        !matches!(
+            self,
+            Self::ByServer | Self::Quiet | Self::Failed(Error::Refused(_))
+        )
+    }
+}
+
 /// What a stream's deadlines depend on in its session.
 #[derive(Clone, Copy)]
 pub struct SessionView {
-    pub shared: bool,
+    pub neighbour_waiting: Option<Instant>,
     pub patience: Duration,
     pub progress: Instant,
-    pub overdue: bool,
+    pub overdue_since: Option<Instant>,
 }
 
 impl Stream {
@@ -99,6 +134,8 @@ impl Stream {
             id,
             outstanding: !submission.flow.first.is_empty(),
             submission,
+            protocol: Protocol::Other,
+            spoke: now,
             opened: now,
             heartbeat: Some(heartbeat),
             cleared: trusted,
@@ -111,6 +148,10 @@ impl Stream {
             replied: false,
             end: None,
         }
+    }
+
+    pub fn heartbeat(&self) -> Option<u32> {
+        self.heartbeat
     }
 
     pub fn confirm_if(&mut self, is_answered: impl FnOnce(u32) -> bool) {
@@ -166,6 +207,7 @@ impl Stream {
             }
             Poll::Ready(Ok(bytes)) => {
                 self.outstanding |= !is_tls_goodbye(bytes);
+                self.spoke = now;
                 if self.replayable {
                     flow.first.extend_from_slice(bytes);
                 } else {
@@ -176,6 +218,22 @@ impl Stream {
             }
         }
         true
+    }
+
+    /// The client's device and the port, if these bytes from the target open an FTP transfer.
+    pub fn announced_ftp_port(&mut self, pieces: &[IoSlice<'_>]) -> Option<(Option<IpAddr>, u16)> {
+        if self.protocol == Protocol::Other && !self.replied && ftp::is_greeting(pieces.first()?) {
+            self.protocol = Protocol::FtpControl;
+        }
+        if self.protocol != Protocol::FtpControl {
+            return None;
+        }
+        let port = pieces.iter().find_map(|piece| ftp::data_port(piece))?;
+        Some((self.submission.device, port))
+    }
+
+    fn is_ftp_upload(&self) -> bool {
+        self.protocol == Protocol::FtpData && !self.replied
     }
 
     /// Writes to the client, and keeps what it does not take. Returns whether any is kept.
@@ -239,9 +297,21 @@ impl Stream {
         self.backlog.len() > tolerated && self.end.is_none()
     }
 
+    /// Since when the client has taken no bytes, if that pauses a shared session.
+    pub fn stalled_since(&self) -> Option<Instant> {
+        self.is_full(true).then_some(self.moved)
+    }
+
+    /// Whether bytes for this stream are likely to be stuck behind a pause that began `since`.
+    pub fn expects_bytes(&self, since: Instant) -> bool {
+        let was_receiving = self.replied && self.moved >= since;
+        let has_asked = self.outstanding && self.spoke + RECENT_REQUEST > since;
+        self.backlog.is_empty() && (self.heartbeat.is_some() || was_receiving || has_asked)
+    }
+
     pub fn deadline(&self, session: SessionView) -> Option<Instant> {
         [
-            self.opening_deadline(session),
+            self.abandon_deadline(session),
             self.client_deadline(session),
         ]
         .into_iter()
@@ -249,29 +319,38 @@ impl Stream {
         .min()
     }
 
-    fn opening_deadline(&self, session: SessionView) -> Option<Instant> {
-        self.heartbeat.filter(|_| self.replayable)?;
+    /// When to leave a session that does not answer, for a stream that loses little by that.
+    fn abandon_deadline(&self, session: SessionView) -> Option<Instant> {
+        if self.heartbeat.is_none() || !self.replayable {
+            let is_udp = matches!(self.submission.flow.destination, Destination::Udp(_));
+            return Some(session.overdue_since.filter(|_| is_udp)? + UDP_OVERDUE_LIMIT);
+        }
         // Each retry waits longer, so that a path which has merely become slow is used at last.
         let patience = session.patience * (1 << self.submission.retries.min(4));
         Some((self.opened.max(session.progress) + patience).min(self.opened + OPENING_LIMIT))
     }
 
     fn client_deadline(&self, session: SessionView) -> Option<Instant> {
+        if let Some(since) = session.neighbour_waiting
+            && self.is_full(true)
+        {
+            return Some(since.max(self.moved) + SHARED_STALL_LIMIT);
+        }
         let wait = match self.input {
-            _ if session.shared && self.is_full(true) => SHARED_STALL_LIMIT,
             _ if !self.backlog.is_empty() => STALL_LIMIT,
             Input::Open => return None,
             Input::Lingering => LINGER,
+            Input::Settling { .. } if self.is_ftp_upload() => FTP_SETTLE,
             Input::Settling { .. } => SETTLE,
-            Input::AwaitingReply => REPLY_LIMIT,
+            Input::AwaitingReply { .. } => REPLY_WAIT,
         };
         Some(self.moved + wait)
     }
 
     /// Acts on a deadline that has passed. `uploading` is whether TCP still holds bytes of ours.
-    pub fn expire(&mut self, now: Instant, session: SessionView, uploading: bool) {
+    pub fn expire(&mut self, now: Instant, session: SessionView, uploading: bool, in_outage: bool) {
         if self
-            .opening_deadline(session)
+            .abandon_deadline(session)
             .is_some_and(|deadline| deadline <= now)
         {
             return self.end(End::Abandoned(Error::Silent));
@@ -288,13 +367,31 @@ impl Stream {
                 self.check_client();
                 self.moved = now;
                 if !uploading && self.heartbeat.is_none() {
-                    self.input = Input::AwaitingReply;
+                    self.await_reply();
                 }
             }
+            Input::AwaitingReply { waits_left } if in_outage || waits_left > 1 => {
+                self.check_client();
+                let waits_left = if in_outage {
+                    WAITS_AFTER_OUTAGE
+                } else {
+                    waits_left - 1
+                };
+                (self.input, self.moved) = (Input::AwaitingReply { waits_left }, now);
+            }
             _ if self.outstanding => self.end(End::Failed(Error::NoReply)),
-            _ if session.overdue => self.end(End::Failed(Error::Silent)),
             _ => self.end(End::Quiet),
         }
+    }
+
+    /// The client has ended its input, and all of that has reached the server.
+    fn await_reply(&mut self) {
+        if self.is_ftp_upload() {
+            return self.end(End::Uploaded);
+        }
+        // A reply that has begun gets a second wait, which covers an outage too short to be seen.
+        let waits_left = if self.outstanding { 1 } else { 2 };
+        self.input = Input::AwaitingReply { waits_left };
     }
 
     /// Notices a client that has gone while nothing was reading from it.
@@ -341,6 +438,7 @@ impl Stream {
         let turned_down = matches!(self.end, Some(End::Failed(Error::Refused(_))));
         match self.submission.flow.destination {
             _ if self.replied => Service::Replied { reused },
+            _ if self.is_ftp_upload() => Service::Unknown,
             Destination::Tcp(_) if turned_down || self.outstanding => Service::Ignored { reused },
             _ => Service::Unknown,
         }
@@ -370,7 +468,8 @@ impl Stream {
         let Submission { flow, reply, .. } = self.submission;
         let outcome = match self.end {
             None | Some(End::Cancelled) => return,
-            Some(End::ByServer | End::Quiet) => Outcome::Finished {
+            Some(end @ (End::ByServer | End::Uploaded | End::Quiet)) => Outcome::Finished {
+                complete: !matches!(end, End::Quiet),
                 endpoint: flow.endpoint,
                 rest: self.backlog,
                 client_done: self.input != Input::Open,

@@ -5,10 +5,10 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
 
-use crate::anytls::testing::{Connection, HELLO, Mood, Rig, pass, port};
+use crate::anytls::testing::{Connection, HELLO, Mood, Opening, Rig, pass, port};
 use crate::anytls::wire::frame::Command;
-use crate::flow::Error;
 use crate::flow::buffer::BUDGET;
+use crate::flow::{Error, Sharing};
 
 fn seconds_since(start: Instant) -> u64 {
     start.elapsed().as_secs()
@@ -17,7 +17,7 @@ fn seconds_since(start: Instant) -> u64 {
 #[tokio::test(start_paused = true)]
 async fn a_heartbeat_goes_just_before_syn_in_the_same_write() {
     let rig = Rig::lean(1);
-    rig.server.0.lock().scheme = Some("stop=0");
+    rig.server.script.lock().scheme = Some("stop=0");
     rig.warm_up().await;
     let (frames, link) = rig
         .server
@@ -44,7 +44,7 @@ async fn a_heartbeat_goes_just_before_syn_in_the_same_write() {
 #[tokio::test(start_paused = true)]
 async fn a_new_padding_scheme_shapes_later_sessions() {
     let rig = Rig::lean(2);
-    rig.server.0.lock().scheme = Some("stop=3\n0=11-11\n1=300-300\n2=50-50,20-20");
+    rig.server.script.lock().scheme = Some("stop=3\n0=11-11\n1=300-300\n2=50-50,20-20");
     let _clients = (rig.echoing().await, rig.echoing().await);
     let records = rig
         .server
@@ -148,13 +148,17 @@ async fn a_reader_that_never_resumes_is_cut_at_last() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn on_a_shared_session_a_stalled_reader_is_cut_and_its_neighbour_is_not() {
+async fn on_a_shared_session_a_stalled_reader_is_cut_once_it_keeps_a_neighbour_waiting() {
     let rig = Rig::lean(1);
     let mut neighbour = rig.echoing().await;
-    let (stalled, start) = (rig.open(port::FLOOD), Instant::now());
-    assert_eq!(stalled.failure().await, (Error::Stalled, false));
-    assert_eq!(seconds_since(start), 3);
+    pass(1000).await;
+    let stalled = rig.open(port::FLOOD);
+    pass(60_000).await;
+    assert!(!stalled.task.is_finished());
+    let start = Instant::now();
     neighbour.echo(b"still here").await;
+    assert_eq!(seconds_since(start), 3);
+    assert_eq!(stalled.failure().await, (Error::Stalled, false));
     assert_eq!(rig.server.dials(), 1);
 }
 
@@ -180,29 +184,15 @@ async fn a_bulk_upload_does_not_starve_its_neighbour() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn idle_sessions_are_kept_alive_with_jitter() {
+async fn dead_spares_are_replaced_before_a_flow_needs_them() {
     let rig = Rig::new(|_| {});
     rig.warm_up().await;
-    pass(120_000).await;
-    let mut gaps = rig
-        .server
-        .map(|connection| {
-            let frames = connection.frames.lock();
-            let beats: Vec<_> = frames
-                .iter()
-                .filter(|frame| frame.command == Command::HeartRequest)
-                .map(|frame| frame.at)
-                .collect();
-            beats
-                .windows(2)
-                .map(|pair| pair[1] - pair[0])
-                .collect::<Vec<_>>()
-        })
-        .concat();
-    gaps.sort();
-    assert!(gaps.len() > 40 && gaps[0] >= Duration::from_secs(8));
-    assert!((Duration::from_secs(12)..Duration::from_secs(15)).contains(gaps.last().unwrap()));
-    assert!(gaps[0] < Duration::from_secs(10));
+    pass(60_000).await;
+    rig.server.each(Connection::drop_silently);
+    pass(40_000).await;
+    let start = Instant::now();
+    rig.echoing().await;
+    assert_eq!(start.elapsed(), Duration::ZERO);
 }
 
 #[tokio::test(start_paused = true)]
@@ -242,16 +232,35 @@ async fn a_hello_moves_on_when_its_session_dies_but_a_request_does_not() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_quiet_stream_on_a_dead_session_is_cut() {
+async fn streams_on_a_session_that_is_really_gone_are_cut() {
     for mood in [Mood::Well, Mood::V1] {
-        let rig = Rig::lean(1);
+        let rig = Rig::lean(2);
         rig.server.set(mood);
-        let client = rig.echoing().await;
+        let (quiet, mut talking) = (rig.echoing().await, rig.echoing().await);
         rig.server.each(Connection::drop_silently);
         let start = Instant::now();
-        assert_eq!(client.failure().await, (Error::Silent, false));
-        assert!((19..=22).contains(&seconds_since(start)));
+        talking.send(b"hello?").await;
+        assert_eq!(quiet.failure().await, (Error::Silent, false));
+        assert!((180..=210).contains(&seconds_since(start)));
+        assert_eq!(talking.failure().await, (Error::Silent, false));
+        assert!((300..=310).contains(&seconds_since(start)));
+        assert_eq!(rig.gauges(), (0, 0, 0));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_udp_stream_leaves_a_dead_session_early() {
+    let rig = Rig::lean(1);
+    let mut call = rig.open_as(Opening {
+        udp: Some(Sharing::Alone),
+        ..Opening::to(port::ECHO)
+    });
+    call.echo(b"voice").await;
+    rig.server.each(Connection::drop_silently);
+    let start = Instant::now();
+    call.send(b"voice").await;
+    assert_eq!(call.failure().await, (Error::Silent, false));
+    assert_eq!(seconds_since(start), 20);
 }
 
 #[tokio::test(start_paused = true)]
@@ -285,14 +294,4 @@ async fn an_unanswered_authentication_is_bounded() {
         rig.pool.report().last_failure.unwrap().1,
         Error::AuthenticationTimeout
     );
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_half_closed_client_on_a_dead_session_gets_no_clean_end() {
-    let rig = Rig::lean(1);
-    let mut client = rig.echoing().await;
-    client.io.shutdown().await.unwrap();
-    pass(1).await;
-    rig.server.each(Connection::drop_silently);
-    assert_eq!(client.failure().await, (Error::NoReply, false));
 }

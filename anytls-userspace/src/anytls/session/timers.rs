@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::Session;
 use super::placement::PERIOD;
+use super::state::SessionState;
 use super::stream::{End, LINGER, SessionView, Stream};
 use crate::anytls::wire::frame::Command;
 use crate::flow::Error;
@@ -22,7 +23,7 @@ impl Session<'_> {
     /// Acts on what is due and arms the timer for the rest. Returns whether anything was due.
     pub(super) fn run_timers(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
         let session = self.view();
-        let liveness = (!self.handle.is_paused()).then(|| self.liveness.deadline());
+        let liveness = self.liveness_deadline();
         let streams = self.streams.iter().map(|stream| stream.deadline(session));
         let lingering = self.linger_deadline().map(|at| at + LINGER_SLACK);
         let Some(deadline) = streams
@@ -50,67 +51,49 @@ impl Session<'_> {
             self.placement.end_period();
             self.trim_at = self.placement.is_away().then_some(now + PERIOD);
         }
-        if self.end_lingering() {
-            self.heartbeat();
-        }
+        self.end_lingering();
 
         let session = self.view();
-        let liveness_due = !self.handle.is_paused() && self.liveness.deadline() <= now;
+        let liveness_due = self.liveness_deadline().is_some_and(|at| at <= now);
         let is_due = |stream: &Stream| stream.deadline(session).is_some_and(|at| at <= now);
         if !liveness_due && !self.streams.iter().any(is_due) {
             return Ok(());
         }
         let delivery = self.transport.delivery();
-        if !self.handle.is_paused() {
-            self.liveness
-                .check(now, !self.streams.is_empty(), session.patience, delivery)?;
-            if self.liveness.wants_keepalive(now) {
-                self.keep_alive();
-            }
+        let uploading = delivery.acknowledged < self.transport.sent();
+        if liveness_due {
+            let busy = !self.streams.is_empty();
+            self.liveness.check(now, busy, session.patience, delivery)?;
+            self.verify();
             self.follow_liveness();
+            if uploading {
+                // Nothing may be reading from the clients, so nothing else would notice one go.
+                self.streams.iter_mut().for_each(Stream::check_client);
+            }
         }
-        let (session, uploading) = (self.view(), delivery.acknowledged < self.transport.sent());
+        let (session, in_outage) = (self.view(), delivery.ignored_for.is_some());
         for stream in &mut self.streams {
-            stream.expire(now, session, uploading);
+            stream.expire(now, session, uploading, in_outage);
         }
         Ok(())
     }
 
-    /// Ends the streams that have lingered long enough. Returns whether one must wait for a sign
-    /// that its silence is the target's, and not the session's.
-    pub(super) fn end_lingering(&mut self) -> bool {
-        while self
-            .linger_deadline()
-            .is_some_and(|deadline| deadline <= self.now)
+    /// Ends the streams that have lingered long enough.
+    pub(super) fn end_lingering(&mut self) {
+        while self.linger_deadline().is_some_and(|at| at <= self.now)
+            && let Some(mut stream) = self.lingering.pop_front()
         {
-            let Some(end) = self.linger_outcome() else {
-                return true;
-            };
-            if let Some(mut stream) = self.lingering.pop_front() {
-                stream.end(end);
-                self.outbox.queue(Command::Fin, stream.id, &[]);
-                stream.conclude();
-            }
+            stream.end(End::Quiet);
+            self.outbox.queue(Command::Fin, stream.id, &[]);
+            stream.conclude();
         }
-        false
     }
 
-    fn linger_outcome(&self) -> Option<End> {
-        if self.handle.is_paused() || self.liveness.state().is_late() {
-            // More of its reply may be stuck on the way, so it must not look complete.
-            return Some(End::Failed(Error::NoReply));
-        }
-        (self.now - self.liveness.progress() <= LINGER_SLACK).then_some(End::Quiet)
-    }
-
-    fn keep_alive(&mut self) {
-        if self.liveness.is_waiting() {
-            // A second heartbeat would say nothing new, but TCP must have something to retransmit.
-            self.outbox.queue(Command::Waste, 0, &[]);
-            self.streams.iter_mut().for_each(Stream::check_client);
-        } else {
-            self.heartbeat();
-        }
+    /// While the session does not read, the server's silence means nothing.
+    fn liveness_deadline(&self) -> Option<Instant> {
+        self.liveness
+            .deadline()
+            .filter(|_| !self.handle.is_paused())
     }
 
     fn linger_deadline(&self) -> Option<Instant> {
@@ -119,16 +102,18 @@ impl Session<'_> {
         } else {
             LINGER
         };
-        let deadline = self.lingering.front()?.lingering_since()? + linger;
-        (!self.liveness.is_waiting() || self.linger_outcome().is_some()).then_some(deadline)
+        Some(self.lingering.front()?.lingering_since()? + linger)
     }
 
     fn view(&self) -> SessionView {
         SessionView {
-            shared: self.streams.len() > 1,
+            neighbour_waiting: self.neighbour_waiting,
             patience: self.patience,
             progress: self.liveness.progress(),
-            overdue: self.liveness.state().is_late(),
+            overdue_since: match self.liveness.state() {
+                SessionState::Overdue { since } => Some(since),
+                _ => None,
+            },
         }
     }
 

@@ -1,4 +1,4 @@
-//! A transport over an in-memory pipe, whose far end can vanish without a word.
+//! A transport over the client's end of a simulated connection.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -6,25 +6,15 @@ use std::task::{Context, Poll, ready};
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf};
-use tokio::time::Instant;
 
+use super::wire::Link;
 use crate::anytls::transport::{Delivery, SocketId, Transport};
 use crate::flow::Error;
-
-/// What a test can see and do of one connection.
-#[derive(Default)]
-pub struct Link {
-    /// When the path began to drop everything, and the bytes that had got through by then.
-    pub dropped: Option<(Instant, u64)>,
-    pub written: u64,
-    /// The size of each write, which TLS would make a record.
-    pub records: Vec<usize>,
-    pub closed: bool,
-}
 
 pub struct Pipe {
     stream: DuplexStream,
     unsent: Vec<u8>,
+    written: u64,
     link: Arc<Mutex<Link>>,
     id: SocketId,
 }
@@ -35,6 +25,7 @@ impl Pipe {
         Self {
             stream,
             unsent: Vec::new(),
+            written: 0,
             link,
             id: SocketId {
                 local: address,
@@ -52,16 +43,14 @@ impl Transport for Pipe {
         scratch: &mut [u8],
         limit: usize,
     ) -> Poll<Result<usize, Error>> {
-        if self.link.lock().dropped.is_some() {
-            return Poll::Pending;
-        }
+        self.link.lock().reads += 1;
         let mut space = ReadBuf::new(&mut scratch[..limit]);
         ready!(Pin::new(&mut self.stream).poll_read(cx, &mut space))?;
-        Poll::Ready(
-            Some(space.filled().len())
-                .filter(|length| *length > 0)
-                .ok_or(Error::Closed),
-        )
+        Poll::Ready(match space.filled().len() {
+            0 if self.link.lock().timed_out => Err(Error::Silent),
+            0 => Err(Error::Closed),
+            length => Ok(length),
+        })
     }
 
     fn send(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> Result<(), Error> {
@@ -72,13 +61,9 @@ impl Transport for Pipe {
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let mut link = self.link.lock();
         while !self.unsent.is_empty() {
-            let count = match link.dropped {
-                Some(_) => self.unsent.len(),
-                None => ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unsent))?,
-            };
-            link.written += count as u64;
+            let count = ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unsent))?;
+            self.written += count as u64;
             self.unsent.drain(..count);
         }
         Poll::Ready(Ok(()))
@@ -87,15 +72,14 @@ impl Transport for Pipe {
     fn close(&mut self, _: &mut Context<'_>) {}
 
     fn sent(&self) -> u64 {
-        self.link.lock().written + self.unsent.len() as u64
+        self.written + self.unsent.len() as u64
     }
 
     fn delivery(&self) -> Delivery {
-        let link = self.link.lock();
-        let lost = link.dropped.filter(|(_, arrived)| *arrived < link.written);
+        let mut link = self.link.lock();
         Delivery {
-            acknowledged: lost.map_or(link.written, |(_, arrived)| arrived),
-            ignored_for: lost.map(|(since, _)| since.elapsed()),
+            acknowledged: link.acknowledged(),
+            ignored_for: link.heard.filter(|_| link.ignored).map(|at| at.elapsed()),
         }
     }
 

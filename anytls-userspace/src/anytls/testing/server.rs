@@ -1,4 +1,5 @@
-//! A server in memory. Like the public ones it has one reader, which a slow target holds up.
+//! A server in memory. Like the public ones it has one reader, which a slow target holds up,
+//! and it closes a session on which it cannot write an echo within 5 s.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,11 +9,13 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::mpsc::{Sender, channel};
 use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::pipe::{Link, Pipe};
+use super::pipe::Pipe;
+use super::wire::{self, Link, Wire};
 use crate::anytls::transport::{Connector, Path, SocketId, Transport};
 use crate::anytls::wire::frame::{self, Command};
+use crate::anytls::wire::uot;
 use crate::flow::Error;
 use crate::net::BoxFuture;
 
@@ -24,7 +27,7 @@ pub mod port {
     pub const REFUSED: u16 = 3;
     /// Fails its dial as mihomo does.
     pub const BARE_FIN: u16 = 4;
-    /// Sends [`super::FLOOD_BYTES`] and closes.
+    /// Sends 4 MiB and closes.
     pub const FLOOD: u16 = 5;
     /// Echoes 12 s later.
     pub const LATE: u16 = 6;
@@ -33,9 +36,17 @@ pub mod port {
     pub const TRICKLE: u16 = 8;
     /// Reads nothing for two minutes, then echoes.
     pub const STUCK: u16 = 9;
+    /// Early data waits 5 s for a dial that fails.
+    pub const DEAD_PEER: u16 = 10;
+    /// Sends datagrams without end.
+    pub const ENDLESS: u16 = 11;
+    /// Greets, and answers every command with `SINK` as the data port.
+    pub const FTP: u16 = 21;
 }
 
 pub const FLOOD_BYTES: usize = 4 << 20;
+const ECHO_LIMIT: Duration = Duration::from_secs(5);
+/// On top of two round trips.
 pub const DIAL_TIME: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,16 +61,25 @@ pub enum Mood {
     Alerting,
     /// Takes connections and reads nothing.
     Frozen,
+    /// Answers heartbeats with stream id 0.
+    EchoesIdZero,
+    /// Claims version 2, and answers no heartbeat.
+    NeverEchoes,
 }
 
 #[derive(Default)]
-pub struct Server(pub Mutex<Script>);
+pub struct Server {
+    pub script: Mutex<Script>,
+    pub wire: Arc<Mutex<Wire>>,
+}
 
 #[derive(Default)]
 pub struct Script {
     pub mood: Mood,
     pub path: Option<Path>,
     pub scheme: Option<&'static str>,
+    /// Connections past this many are refused.
+    pub limit: Option<usize>,
     pub dials: Vec<Instant>,
     pub connections: Vec<Connection>,
 }
@@ -72,7 +92,6 @@ pub struct Connection {
 
 #[derive(Clone, Debug)]
 pub struct Frame {
-    pub at: Instant,
     pub command: Command,
     pub payload: Vec<u8>,
 }
@@ -83,8 +102,7 @@ impl Connection {
     }
 
     pub fn drop_silently(&self) {
-        let link = &mut *self.link.lock();
-        link.dropped.get_or_insert((Instant::now(), link.written));
+        self.link.lock().dropped = true;
     }
 
     pub fn hang_up(&self) {
@@ -101,20 +119,45 @@ impl Connection {
 }
 
 impl Server {
+    async fn dial(&self) -> Result<(), Error> {
+        let address = ([192, 0, 2, 1], 443).into();
+        let round_trip = self.wire.lock().round_trip;
+        sleep(DIAL_TIME).await;
+        let mut tries = 0;
+        while self.script.lock().mood == Mood::BlackHole || self.wire.lock().down {
+            if tries == 5 {
+                return Err(Error::Unreachable(address, "timed out".into()));
+            }
+            tries += 1;
+            sleep(Duration::from_secs(1)).await;
+        }
+        if !round_trip.is_zero() {
+            sleep(round_trip * 2).await;
+        }
+        let (mood, limit) = {
+            let script = self.script.lock();
+            (script.mood, script.limit)
+        };
+        if mood == Mood::Unreachable || limit.is_some_and(|limit| self.open() >= limit) {
+            return Err(Error::Connect(address, "refused".into()));
+        }
+        Ok(())
+    }
+
     pub fn set(&self, mood: Mood) {
-        self.0.lock().mood = mood;
+        self.script.lock().mood = mood;
     }
 
     pub fn each(&self, act: impl FnMut(&Connection)) {
-        self.0.lock().connections.iter().for_each(act);
+        self.script.lock().connections.iter().for_each(act);
     }
 
     pub fn map<T>(&self, see: impl FnMut(&Connection) -> T) -> Vec<T> {
-        self.0.lock().connections.iter().map(see).collect()
+        self.script.lock().connections.iter().map(see).collect()
     }
 
     pub fn dials(&self) -> usize {
-        self.0.lock().dials.len()
+        self.script.lock().dials.len()
     }
 
     pub fn open(&self) -> usize {
@@ -141,24 +184,16 @@ impl Server {
 impl Connector for Server {
     fn connect(&self) -> BoxFuture<'_, Result<Box<dyn Transport>, Error>> {
         Box::pin(async {
-            self.0.lock().dials.push(Instant::now());
-            sleep(DIAL_TIME).await;
-            let mood = self.0.lock().mood;
-            if mood == Mood::BlackHole {
-                sleep(Duration::from_secs(5)).await;
-            }
-            if matches!(mood, Mood::Unreachable | Mood::BlackHole) {
-                return Err(Error::Connect(
-                    ([192, 0, 2, 1], 443).into(),
-                    "refused".into(),
-                ));
-            }
-            let mut script = self.0.lock();
-            let (near, far) = tokio::io::duplex(64 * 1024);
+            self.script.lock().dials.push(Instant::now());
+            self.dial().await?;
+            let mood = self.script.lock().mood;
+            let mut script = self.script.lock();
+
             let (link, frames) = (
                 Arc::<Mutex<Link>>::default(),
                 Arc::<Mutex<Vec<Frame>>>::default(),
             );
+            let (near, far) = wire::connect(self.wire.clone(), link.clone());
             let task = tokio::spawn(serve(far, mood, script.scheme, frames.clone())).abort_handle();
             let pipe = Pipe::new(near, link.clone(), script.connections.len() as u64);
             script.connections.push(Connection { link, frames, task });
@@ -167,7 +202,7 @@ impl Connector for Server {
     }
 
     fn check_path(&self, _: &SocketId) -> Path {
-        self.0.lock().path.unwrap_or(Path::Same)
+        self.script.lock().path.unwrap_or(Path::Same)
     }
 }
 
@@ -208,7 +243,6 @@ async fn serve(
         let mut payload = vec![0; reader.read_u16().await?.into()];
         reader.read_exact(&mut payload).await?;
         frames.lock().push(Frame {
-            at: Instant::now(),
             command,
             payload: payload.clone(),
         });
@@ -222,8 +256,9 @@ async fn serve(
                     say(&out, Command::ServerSettings, 0, b"v=2").await;
                 }
             }
-            (Command::HeartRequest, _) if mood != Mood::V1 => {
-                say(&out, Command::HeartResponse, id, &[]).await;
+            (Command::HeartRequest, _) if !matches!(mood, Mood::V1 | Mood::NeverEchoes) => {
+                let id = if mood == Mood::EchoesIdZero { 0 } else { id };
+                timeout(ECHO_LIMIT, say(&out, Command::HeartResponse, id, &[])).await?;
             }
             (Command::Syn, _) => drop(targets.insert(id, (0, None))),
             (Command::Fin, _) => targets
@@ -233,35 +268,72 @@ async fn serve(
                 .for_each(AbortHandle::abort),
             (Command::Psh, Some((port @ 0, task))) => {
                 *port = u16::from_be_bytes(*payload.last_chunk().expect("an address"));
-                match *port {
-                    port::SLOW_DIAL => sleep(Duration::from_secs(4)).await,
-                    port::STUCK => sleep(Duration::from_mins(2)).await,
-                    port::REFUSED | port::BARE_FIN => {
-                        let reason = if *port == port::REFUSED {
-                            &b"no route"[..]
-                        } else {
-                            b""
-                        };
-                        say(&out, Command::SynAck, id, reason).await;
-                        say(&out, Command::Fin, id, &[]).await;
-                    }
-                    port::FLOOD => *task = Some(tasks.spawn(flood(out, id))),
-                    _ => {}
-                }
+                *task = open_target(*port, id, out, mood, &mut tasks).await;
             }
-            (Command::Psh, Some((port::ECHO | port::SLOW_DIAL | port::STUCK, _))) => {
-                say(&out, Command::Psh, id, &payload).await;
-            }
-            (Command::Psh, Some((port::LATE, _))) => drop(tasks.spawn(async move {
-                sleep(Duration::from_secs(12)).await;
-                say(&out, Command::Psh, id, &payload).await;
-                say(&out, Command::Fin, id, &[]).await;
-            })),
-            (Command::Psh, Some((port::TRICKLE, _))) => {
-                sleep(Duration::from_millis(payload.len() as u64 / 16)).await;
+            (Command::Psh, Some((port, _))) => {
+                feed_target(*port, id, payload, out, &mut tasks).await;
             }
             _ => {}
         }
+    }
+}
+
+/// Returns the task of a target that sends by itself.
+async fn open_target(
+    port: u16,
+    id: u32,
+    out: Sender<Vec<u8>>,
+    mood: Mood,
+    tasks: &mut JoinSet<()>,
+) -> Option<AbortHandle> {
+    match port {
+        port::SLOW_DIAL => sleep(Duration::from_secs(4)).await,
+        port::STUCK => sleep(Duration::from_mins(2)).await,
+        port::REFUSED => refuse(&out, id, b"no route").await,
+        port::BARE_FIN => refuse(&out, id, b"").await,
+        port::FLOOD => return Some(tasks.spawn(flood(out, id))),
+        port::ENDLESS => return Some(tasks.spawn(send_datagrams(out, id))),
+        port::FTP => say(&out, Command::Psh, id, b"220 ready\r\n").await,
+        _ if mood == Mood::NeverEchoes => say(&out, Command::SynAck, id, b"").await,
+        _ => {}
+    }
+    None
+}
+
+async fn feed_target(
+    port: u16,
+    id: u32,
+    bytes: Vec<u8>,
+    out: Sender<Vec<u8>>,
+    tasks: &mut JoinSet<()>,
+) {
+    match port {
+        port::ECHO | port::SLOW_DIAL | port::STUCK => say(&out, Command::Psh, id, &bytes).await,
+        port::LATE => drop(tasks.spawn(async move {
+            sleep(Duration::from_secs(12)).await;
+            say(&out, Command::Psh, id, &bytes).await;
+            say(&out, Command::Fin, id, &[]).await;
+        })),
+        port::TRICKLE => sleep(Duration::from_millis(bytes.len() as u64 / 16)).await,
+        port::DEAD_PEER => {
+            sleep(Duration::from_secs(5)).await;
+            refuse(&out, id, b"timed out").await;
+        }
+        port::FTP => say(&out, Command::Psh, id, b"229 (|||7|)\r\n").await,
+        _ => {}
+    }
+}
+
+async fn refuse(out: &Sender<Vec<u8>>, id: u32, reason: &[u8]) {
+    say(out, Command::SynAck, id, reason).await;
+    say(out, Command::Fin, id, &[]).await;
+}
+
+async fn send_datagrams(out: Sender<Vec<u8>>, id: u32) {
+    let header = uot::Header::new(Some(([203, 0, 113, 1], port::ENDLESS).into()), 1400);
+    let datagrams = [header.bytes(), &[0; 1400]].concat().repeat(11);
+    while !out.is_closed() {
+        say(&out, Command::Psh, id, &datagrams).await;
     }
 }
 

@@ -75,10 +75,13 @@ impl TlsConnector {
         let connected = dial::connect(addresses, &self.node.socket, CONNECT_TIMEOUT).await;
         connected.map_err(|DialError { address, cause }| match address {
             None => Error::Resolve(cause.to_string()),
-            Some(address) if cause.kind() == io::ErrorKind::NetworkUnreachable => {
-                Error::NoRoute(address)
-            }
-            Some(address) => Error::Connect(address, cause.to_string()),
+            Some(address) => match cause.kind() {
+                io::ErrorKind::NetworkUnreachable => Error::NoRoute(address),
+                io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset => {
+                    Error::Connect(address, cause.to_string())
+                }
+                _ => Error::Unreachable(address, cause.to_string()),
+            },
         })
     }
 
@@ -103,7 +106,7 @@ impl TlsConnector {
             Ok(Err(Error::Broken(cause))) => Err(Error::Handshake(cause)),
             Ok(Err(Error::Closed)) => Err(Error::Handshake("the server hung up".into())),
             Ok(Err(error)) => Err(error),
-            Err(_) => Err(Error::Handshake("timed out".into())),
+            Err(_) => Err(Error::HandshakeTimeout),
         }
     }
 
@@ -131,16 +134,10 @@ impl Connector for TlsConnector {
     fn check_path(&self, id: &SocketId) -> Path {
         match socket::source_for(id.remote, &self.node.socket) {
             Ok(source) if source == id.local.ip() => Path::Same,
-            Err(error)
-                if matches!(
-                    error.raw_os_error(),
-                    Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)
-                ) =>
-            {
-                Path::Same
-            }
-            _ if socket::is_gone(id.local) => Path::Lost,
-            _ => Path::Moved,
+            Ok(_) if socket::is_gone(id.local) => Path::Lost,
+            Ok(_) => Path::Moved,
+            // With no way out at all, the WAN may yet come back with the same address.
+            Err(_) => Path::Same,
         }
     }
 }

@@ -18,9 +18,9 @@ pub trait Connector: Send + Sync + 'static {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
     Same,
-    /// New connections leave from another address, or cannot leave at all.
+    /// New connections leave from another address.
     Moved,
-    /// The connection's own address is gone.
+    /// The same, and the connection's own address is gone.
     Lost,
 }
 
@@ -61,7 +61,7 @@ pub trait Transport: Send {
 pub struct Delivery {
     /// The position up to which the peer's kernel has acknowledged.
     pub acknowledged: u64,
-    /// Set while retransmissions go unanswered: the time since the last acknowledgement.
+    /// Set while retransmissions or keepalives go unanswered: the time since the last acknowledgement.
     pub ignored_for: Option<Duration>,
 }
 

@@ -1,14 +1,18 @@
 //! TLS through rustls's unbuffered API, so that records pass through borrowed buffers: one large
 //! read or write covers many of them, and a quiet connection holds none.
 
+use std::io;
+use std::ops::RangeInclusive;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use rustls::ClientConfig;
 use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
 use rustls::pki_types::ServerName;
 use rustls::unbuffered::{ConnectionState, EncryptError, WriteTraffic};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
@@ -23,6 +27,13 @@ use crate::stats::Gauge;
 const MAX_RECORD_PLAINTEXT: usize = 16 * 1024;
 /// The largest handshake message that rustls takes, and one more record.
 const MAX_UNFINISHED: usize = 84 * 1024;
+/// Seconds of silence before a TCP keepalive. Middleboxes are known to forget a connection after
+/// 30 s, and the kernel's timer may be 2 s late.
+const KEEPALIVE_AFTER: RangeInclusive<u64> = 24..=26;
+/// Three minutes of unanswered keepalives end the connection, so it outlasts an outage of two.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_interval(Duration::from_secs(3))
+    .with_retries(60);
 
 pub struct TlsTransport {
     tls: UnbufferedClientConnection,
@@ -48,11 +59,13 @@ impl TlsTransport {
         name: ServerName<'static>,
         budget: &Gauge,
     ) -> Result<Self, Error> {
+        let after = Duration::from_secs(fastrand::u64(KEEPALIVE_AFTER));
+        SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE.with_time(after))?;
         Ok(Self {
             id: SocketId {
                 local: stream.local_addr()?,
                 remote: stream.peer_addr()?,
-                cookie: socket2::SockRef::from(&stream).cookie()?,
+                cookie: SockRef::from(&stream).cookie()?,
             },
             tls: UnbufferedClientConnection::new(config, name)?,
             wire: Wire {
@@ -95,7 +108,11 @@ impl TlsTransport {
         }
         let start = MAX_RECORD_PLAINTEXT + self.unfinished.len();
         let mut space = ReadBuf::new(&mut scratch[start..start + limit]);
-        ready!(Pin::new(&mut self.wire.stream).poll_read(cx, &mut space))?;
+        let read = ready!(Pin::new(&mut self.wire.stream).poll_read(cx, &mut space));
+        read.map_err(|error| match error.kind() {
+            io::ErrorKind::TimedOut => Error::Silent,
+            _ => error.into(),
+        })?;
         Poll::Ready(match space.filled().len() {
             0 => Err(Error::Closed),
             received => Ok(received),
@@ -271,6 +288,115 @@ impl Drop for TlsTransport {
         // request long after its client was told that it failed.
         if self.delivery().ignored_for.is_some() {
             let _ = self.wire.stream.set_zero_linger();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use rustls::pki_types::PrivateKeyDer;
+    use rustls::{ServerConfig, ServerConnection};
+
+    use super::*;
+    use crate::net::tls::{TlsOptions, Trust, client_config};
+
+    /// A transport and its server, past their handshake. No byte goes through the socket.
+    async fn pair() -> (TlsTransport, ServerConnection) {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap())
+            .await
+            .unwrap();
+        let server_name = ServerName::try_from("node.test").unwrap();
+        let options = TlsOptions {
+            server_name: server_name.clone(),
+            alpn: Vec::new(),
+            trust: Trust::Anything,
+        };
+        let config = client_config(&options).unwrap();
+        let identity = rcgen::generate_simple_self_signed(["node.test".into()]).unwrap();
+        let key = PrivateKeyDer::Pkcs8(identity.signing_key.serialize_der().into());
+        let server = ServerConfig::builder_with_provider(config.crypto_provider().clone())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(vec![identity.cert.der().clone()], key);
+        let mut server = ServerConnection::new(Arc::new(server.unwrap())).unwrap();
+        server.set_buffer_limit(None);
+        let mut client = TlsTransport::new(stream, config, server_name, &Gauge::default()).unwrap();
+        while server.is_handshaking() {
+            feed(&mut client, &[]);
+            for piece in records(&mut server).chunks(100) {
+                feed(&mut client, piece);
+            }
+            assert_eq!(client.end, None);
+            server.read_tls(&mut client.wire.unsent.bytes()).unwrap();
+            client.wire.unsent.clear();
+            server.process_new_packets().unwrap();
+        }
+        (client, server)
+    }
+
+    fn records(server: &mut ServerConnection) -> Vec<u8> {
+        let mut records = Vec::new();
+        while server.wants_write() {
+            server.write_tls(&mut records).unwrap();
+        }
+        records
+    }
+
+    /// Puts `records` where a read would, and returns their plaintext.
+    fn feed(client: &mut TlsTransport, records: &[u8]) -> Vec<u8> {
+        buffer::with_plain(|scratch| {
+            let start = MAX_RECORD_PLAINTEXT + client.unfinished.len();
+            scratch[start..][..records.len()].copy_from_slice(records);
+            let length = client.process(scratch, records.len());
+            scratch[..length].to_vec()
+        })
+    }
+
+    #[tokio::test]
+    async fn plaintext_survives_any_records_cuts_and_key_updates() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let (mut client, mut server) = pair().await;
+        for _ in 0..20 {
+            let mut sent = Vec::new();
+            for _ in 0..12 {
+                let length = rng.choice([1, 7, 1400, 16_384, 16_385, 40_000]).unwrap();
+                let mut bytes = vec![0; length];
+                rng.fill(&mut bytes);
+                server.writer().write_all(&bytes).unwrap();
+                sent.extend(bytes);
+            }
+            server.refresh_traffic_keys().unwrap();
+            let (records, mut received) = (records(&mut server), Vec::new());
+            let mut rest = &records[..];
+            while !rest.is_empty() {
+                let most = rng.choice([4, 20_000, buffer::MAX_BATCH]).unwrap();
+                let piece = rest
+                    .split_off(..rng.usize(1..=most).min(rest.len()))
+                    .unwrap();
+                received.extend(feed(&mut client, piece));
+            }
+            assert!(received == sent && client.unfinished.is_empty());
+            assert_eq!(client.end, None);
+        }
+    }
+
+    #[tokio::test]
+    async fn the_plaintext_before_a_close_or_a_bad_record_is_kept() {
+        for corrupt in [false, true] {
+            let (mut client, mut server) = pair().await;
+            server.writer().write_all(b"last words").unwrap();
+            server.send_close_notify();
+            let mut records = records(&mut server);
+            *records.last_mut().unwrap() ^= u8::from(corrupt);
+            assert_eq!(feed(&mut client, &records), b"last words");
+            match client.end.take() {
+                Some(Error::Broken(_)) => assert!(corrupt),
+                end => assert_eq!((end, corrupt), (Some(Error::Closed), false)),
+            }
         }
     }
 }

@@ -76,7 +76,7 @@ pub fn unacknowledged(socket: &impl AsFd) -> io::Result<u64> {
     Ok(queued.unsigned_abs().into())
 }
 
-/// How long a TCP peer has been ignoring retransmissions or window probes, if it is.
+/// How long a TCP peer has been ignoring retransmissions, keepalives or window probes, if it is.
 pub fn ignored_for(socket: &impl AsFd) -> io::Result<Option<Duration>> {
     let mut info = MaybeUninit::<libc::tcp_info>::zeroed();
     let mut length = libc::socklen_t::try_from(size_of_val(&info)).map_err(io::Error::other)?;
@@ -96,6 +96,6 @@ pub fn ignored_for(socket: &impl AsFd) -> io::Result<Option<Duration>> {
     }
     // SAFETY: the struct holds only integers, and started as zeros.
     let info = unsafe { info.assume_init() };
-    let repeating = info.tcpi_retransmits >= 2 || info.tcpi_probes >= 2;
+    let repeating = info.tcpi_retransmits >= 2 || info.tcpi_probes >= 1;
     Ok(repeating.then(|| Duration::from_millis(info.tcpi_last_ack_recv.into())))
 }

@@ -1,7 +1,7 @@
 //! A pool's decisions: which session takes a flow, when to dial, and what to close.
 //!
 //! After [`PoolState::settle`]:
-//! - sessions and dials together number at most `max-sessions`;
+//! - dials and sessions, surplus ones aside, number at most `max-sessions`;
 //! - `idle` holds exactly the open sessions without a stream, oldest first;
 //! - no flow waits while a session could take it.
 
@@ -9,41 +9,35 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{PoolState, PooledSession, Stage, Waiter, YOUNG};
+use super::{Charge, MAX_STREAMS, PoolState, PooledSession, Stage, YOUNG};
+use crate::anytls::pool::queues::{Kind, QueueId};
 use crate::anytls::session::SessionState;
-use crate::anytls::stream_flow::{Destination, StreamFlow};
-use crate::flow::{Error, Sharing};
+use crate::flow::Error;
 
-const MAX_DIALS: usize = 32;
+/// Dials in flight, in all and for one queue. A heavy page opens about a hundred connections.
+const MAX_DIALS: usize = 256;
+const MAX_QUEUE_DIALS: usize = 128;
 /// Dials and unauthenticated sessions at once, while the node is failing.
 const MAX_TRIALS: usize = 3;
-pub const MAX_STREAMS: usize = 128;
-const MAX_SMALL_STREAMS: usize = 32;
+const MAX_LOOKUP_STREAMS: usize = 32;
 /// Longer than a server takes to give up a dial, during which its session answers nothing.
 const STALL_TOLERANCE: Duration = Duration::from_secs(6);
+/// Also no more than `max-sessions`.
+const MAX_SURPLUS: usize = 32;
 
 impl PoolState {
     /// Does whatever is due. Returns how many dials to start, which already count as in flight.
     pub fn settle(&mut self, now: Instant) -> usize {
+        self.limit.take_if(|limit| limit.until <= now);
         if self.next_check.is_some_and(|check| check <= now) {
             self.expire_idle(now);
         }
-        while let Some(waiter) = self.waiters.front()
-            && let sharing = self.sharing_for(&waiter.submission.flow)
-            && let Some(id) = self.session_for(sharing)
-            && let Some(Waiter { submission, .. }) = self.waiters.pop_front()
-        {
-            self.add_stream(id, sharing);
-            self.sessions[&id]
-                .handle
-                .order(|orders| orders.submissions.push(submission));
-            if !self.server.node.pool.reuse {
-                self.close(id);
-            }
+        self.assign_waiters(now);
+        while self.make_room(now) {
+            self.assign_waiters(now);
         }
-        self.watch_deadlines(now);
+        self.expire_waiters(now);
 
-        self.next_eviction = None;
         let dials = self.dials_wanted(now);
         self.dialing += dials;
         let counts = [
@@ -52,199 +46,254 @@ impl PoolState {
             self.streams,
             self.dialing,
         ];
-        self.shares
-            .iter_mut()
-            .zip(counts)
-            .for_each(|(share, count)| share.set(count));
+        for (gauge, count) in self.gauges.iter_mut().zip(counts) {
+            gauge.set(count);
+        }
         dials
     }
 
-    fn watch_deadlines(&mut self, now: Instant) {
-        if self
-            .next_deadline
-            .take_if(|deadline| *deadline <= now)
-            .is_some()
-        {
-            let error = self
-                .history
-                .last_failure
-                .as_ref()
-                .filter(|_| self.backoff.failures() > 0);
-            let error = error.map_or(Error::Timeout, |(_, error)| error.clone());
-            self.dismiss(&error, |waiter| waiter.deadline <= now);
-            self.next_deadline = self.waiters.iter().map(|waiter| waiter.deadline).min();
-        }
-        // A newcomer is at one end or the other.
-        let ends = [self.waiters.front(), self.waiters.back()]
-            .into_iter()
-            .flatten();
-        self.next_deadline = ends
-            .map(|waiter| waiter.deadline)
-            .chain(self.next_deadline)
-            .min();
-    }
-
-    /// UDP never holds a session up, so in a busy pool it leaves the sessions to TCP, which does.
-    fn sharing_for(&self, flow: &StreamFlow) -> Sharing {
-        let busy =
-            (self.sessions.len() - self.idle.len()) * 4 >= self.server.node.pool.max_sessions;
-        if busy && matches!(flow.destination, Destination::Udp(_)) {
-            Sharing::Small
-        } else {
-            flow.sharing
+    /// The queue that holds the fewest sessions goes first, so a busy device delays only itself.
+    fn assign_waiters(&mut self, now: Instant) {
+        let mut passed_over = Vec::new();
+        loop {
+            let waiting = self.queues.with_waiters();
+            let next = waiting
+                .filter(|queue| !passed_over.contains(queue))
+                .min_by_key(|queue| self.queues[*queue].sessions);
+            let Some(queue) = next else { return };
+            match self.session_for(now, queue) {
+                Some(id) => {
+                    self.assign(id, queue);
+                    // The session may now be one that a queue which was passed over can share.
+                    passed_over.clear();
+                }
+                None => passed_over.push(queue),
+            }
         }
     }
 
-    fn session_for(&self, sharing: Sharing) -> Option<u64> {
-        let options = &self.server.node.pool;
-        let open = || {
+    fn assign(&mut self, id: u64, queue: QueueId) {
+        let Some(mut waiter) = self.queues.pop(queue) else {
+            return;
+        };
+        // Holding a request back only helps if this session may fail where another would not.
+        waiter.submission.eager = self.backoff.failures() == 0
+            && self.limit.is_none()
+            && (self.history.last_success.is_some() || !waiter.has_alternative);
+        self.add_stream(id, Some(queue));
+        let handle = &self.sessions[&id].handle;
+        handle.order(|orders| orders.submissions.push(waiter.submission));
+        if !self.server.node.pool.reuse {
+            self.close(id);
+        }
+    }
+
+    fn session_for(&self, now: Instant, queue: QueueId) -> Option<u64> {
+        let kind = self.queues[queue].kind;
+        let active = || {
             self.sessions
                 .values()
-                .filter(|session| session.state.takes_flows())
+                .filter(|it| it.stage == Stage::Active)
         };
-        if sharing == Sharing::Small
-            && let Some(session) = open().find(|session| {
-                session.stage == Stage::Active(Sharing::Small)
-                    && session.streams < MAX_SMALL_STREAMS
+        let kind_of = |session: &PooledSession| self.queues[session.queue].kind;
+        if kind == Kind::Lookup
+            && let Some(session) = active().find(|session| {
+                kind_of(session) == Kind::Lookup
+                    && session.state.takes_flows()
+                    && session.streams < MAX_LOOKUP_STREAMS
+                    && !session.carries_bulk()
             })
         {
             return Some(session.handle.id);
         }
-        if let Some(id) = self
-            .idle
-            .iter()
-            .rfind(|id| self.sessions[*id].state.takes_flows())
-        {
-            return Some(*id);
+        if self.queues.allowance(queue, self.capacity()) > 0 {
+            let newest = self
+                .idle
+                .iter()
+                .rfind(|id| self.sessions[*id].state.takes_flows());
+            return newest.copied();
         }
-        if self.sessions.len() + self.dialing < options.max_sessions
-            || self.waiters.len() <= self.dialing
-        {
-            return None;
-        }
-        // Sessions that are still being dialled will take their part.
-        let fair_share = (self.streams + self.waiters.len()).div_ceil(options.max_sessions);
-        let most = if self.dialing > 0 {
-            fair_share.min(MAX_STREAMS)
-        } else {
-            MAX_STREAMS
-        };
-        let active = open()
-            .filter(|session| matches!(session.stage, Stage::Active(_)) && session.streams < most);
-        let crowding = |session: &&PooledSession| {
+        // A suspect session will do: the stream's own heartbeat tests it.
+        let open = active().filter(|session| {
+            self.may_share(queue, session)
+                && !session.state.is_late()
+                && session.streams < MAX_STREAMS
+        });
+        let best = open.min_by_key(|session| {
+            let other_kind = kind_of(session) != kind;
             (
                 session.handle.is_paused(),
-                session.stage != Stage::Active(sharing),
-                session.streams,
+                other_kind,
+                session.crowding(now),
             )
-        };
-        active.min_by_key(crowding).map(|session| session.handle.id)
+        });
+        best.map(|session| session.handle.id)
     }
 
-    pub(super) fn add_stream(&mut self, id: u64, sharing: Sharing) {
-        let Some(session) = self.sessions.get_mut(&id) else {
+    /// A stream can hold up all of its session, so a device shares only its own, if it has any.
+    fn may_share(&self, queue: QueueId, session: &PooledSession) -> bool {
+        session.charge == Charge::Queue
+            && (session.queue == queue || self.queues[queue].sessions == 0)
+    }
+
+    fn expire_waiters(&mut self, now: Instant) {
+        if self.next_deadline.take_if(|at| *at <= now).is_none() {
             return;
-        };
-        session.streams += 1;
-        self.streams += 1;
-        if let Some(index) = self.idle.iter().rposition(|idle| *idle == id) {
-            self.idle.remove(index);
-            session.stage = Stage::Active(sharing);
-        } else if session.stage != Stage::Closing && sharing == Sharing::Alone {
-            session.stage = Stage::Active(sharing);
         }
+        let failure = self.history.last_failure.as_ref();
+        let failure = failure.filter(|_| self.backoff.failures() > 0);
+        let error = failure.map_or(Error::Timeout, |(_, error)| error.clone());
+        // While the server answers others, the wait is in our own queue.
+        let window = self.server.brief_wait();
+        let is_answering = self
+            .server
+            .last_answer()
+            .is_some_and(|at| now - at < window);
+        let next = &mut self.next_deadline;
+        self.queues.dismiss(&error, |waiter| {
+            if waiter.deadline <= now && is_answering {
+                waiter.deadline = waiter.last_deadline.min(now + window);
+            }
+            if waiter.deadline > now {
+                *next = Some(next.map_or(waiter.deadline, |at| at.min(waiter.deadline)));
+            }
+            waiter.deadline <= now
+        });
     }
 
-    fn dials_wanted(&mut self, now: Instant) -> usize {
+    /// `max-sessions`, or what the server admits if that is less.
+    pub fn capacity(&self) -> usize {
+        let limit = self.limit.map_or(usize::MAX, |limit| limit.sessions);
+        limit.min(self.server.node.pool.max_sessions)
+    }
+
+    fn room(&self) -> usize {
+        let taken = self.sessions.len() - self.surplus + self.dialing;
+        self.capacity().saturating_sub(taken)
+    }
+
+    fn dials_wanted(&self, now: Instant) -> usize {
         if self.retired || self.backoff.until(now).is_some() {
             return 0;
         }
-        let spares = if self.spare_backoff.until(now).is_some() {
-            0
-        } else {
-            self.spares(now)
+        let spares = match self.spare_backoff.until(now) {
+            Some(_) => 0,
+            None => self.spares(now),
         };
-        let held = self
-            .idle
-            .iter()
-            .filter(|id| self.sessions[*id].state.late_since().is_none())
-            .take(spares)
-            .count();
-        let wanted = (self.waiters.len() + spares - held).saturating_sub(self.dialing);
+        let idle = self.idle.iter().map(|id| &self.sessions[id]);
+        let held =
+            idle.filter(|session| session.charge == Charge::Pool && !session.state.is_late());
+        let missing_spares = spares - held.take(spares).count();
+        let for_flows = self.queues.with_waiters().map(|id| {
+            let queue = &self.queues[id];
+            let needed = match queue.kind {
+                Kind::Lookup if self.server.node.pool.reuse => {
+                    queue.waiters.len().div_ceil(MAX_LOOKUP_STREAMS)
+                }
+                _ => queue.waiters.len(),
+            };
+            let allowed = self.queues.allowance(id, self.capacity());
+            needed.min(allowed).min(MAX_QUEUE_DIALS)
+        });
+        let wanted = (for_flows.sum::<usize>() + missing_spares).saturating_sub(self.dialing);
         if wanted == 0 {
             return 0;
         }
-        let room = self
-            .server
-            .node
-            .pool
-            .max_sessions
-            .saturating_sub(self.sessions.len() + self.dialing);
-        if room == 0 && !self.waiters.is_empty() {
-            self.make_room(now);
-        }
         let pace = if self.backoff.failures() > 0 {
-            let fresh = |session: &&PooledSession| {
+            let on_trial = self.sessions.values().filter(|session| {
                 session.state == SessionState::Authenticating && session.handle.age(now) < YOUNG
-            };
-            MAX_TRIALS.saturating_sub(self.sessions.values().filter(fresh).count())
+            });
+            MAX_TRIALS.saturating_sub(on_trial.count())
         } else {
             MAX_DIALS
         };
-        wanted.min(room).min(pace.saturating_sub(self.dialing))
+        wanted
+            .min(self.room())
+            .min(pace.saturating_sub(self.dialing))
     }
 
-    /// Gives up one session of a full pool, if the flows that wait could use none.
-    fn make_room(&mut self, now: Instant) {
-        if let Some(&id) = self
-            .idle
-            .iter()
-            .find(|id| self.sessions[*id].state.late_since().is_some())
-        {
-            return self.abort(id, Error::Silent);
+    /// Frees a place for flows that can use no session and may not dial. Returns whether they can
+    /// have it at once.
+    fn make_room(&mut self, now: Instant) -> bool {
+        self.next_surplus = None;
+        if self.queues.waiting() == 0 {
+            return false;
         }
-        let will_serve = |session: &PooledSession| {
-            session.streams == 0
-                || (session.stage != Stage::Closing && session.state.late_since().is_none())
+        if self.room() == 0
+            && let Some(&id) = self
+                .idle
+                .iter()
+                .find(|id| self.sessions[*id].state.is_late())
+        {
+            self.abort(id, Error::Silent);
+            return false;
+        }
+        let stuck = self.queues.with_waiters();
+        let stuck = stuck.filter(|queue| self.queues.allowance(*queue, self.capacity()) == 0);
+        let Some((due, id)) = stuck.filter_map(|queue| self.first_stuck(now, queue)).min() else {
+            return false;
         };
-        let leaving = self
+        if due > now {
+            self.next_surplus = Some(due);
+            return false;
+        }
+        // Its streams may only be in an outage, so they are cut as a last resort.
+        if self.surplus < MAX_SURPLUS.min(self.server.node.pool.max_sessions) {
+            self.close(id);
+            self.set_charge(id, Charge::Surplus);
+            return true;
+        }
+        if !self
             .evicted
-            .is_some_and(|id| self.sessions.contains_key(&id));
-        if leaving || self.dialing > 0 || self.sessions.values().any(will_serve) {
-            return;
+            .is_some_and(|id| self.sessions.contains_key(&id))
+        {
+            self.evicted = Some(id);
+            let is_late = self.sessions[&id].state.is_late();
+            self.abort(
+                id,
+                if is_late {
+                    Error::Silent
+                } else {
+                    Error::AddressChanged
+                },
+            );
+        }
+        false
+    }
+
+    /// If none of a queue's sessions will take a flow again, the one to give up on, and when.
+    fn first_stuck(&self, now: Instant, queue: QueueId) -> Option<(Instant, u64)> {
+        let own = || {
+            self.sessions
+                .values()
+                .filter(|it| self.may_share(queue, it))
+        };
+        let will_serve = |session: &PooledSession| {
+            session.streams == 0 || (session.stage != Stage::Closing && !session.state.is_late())
+        };
+        if own().any(will_serve) {
+            return None;
         }
         // Without reuse every busy session is closing, and flows simply take turns.
-        let candidates = self.sessions.values().filter_map(|session| {
-            let stalled = session
+        let closing = self.server.node.pool.reuse.then_some(now);
+        let candidates = own().filter_map(|session| {
+            let late = session
                 .state
                 .late_since()
                 .map(|since| since + STALL_TOLERANCE);
-            Some((
-                stalled.or(self.server.node.pool.reuse.then_some(now))?,
-                session.streams,
-                session.handle.id,
-            ))
+            Some((late.or(closing)?, session.handle.id))
         });
-        match candidates.min() {
-            Some((due, _, id)) if due <= now => {
-                self.evicted = Some(id);
-                self.abort(
-                    id,
-                    self.sessions[&id]
-                        .state
-                        .late_since()
-                        .map_or(Error::AddressChanged, |_| Error::Silent),
-                );
-            }
-            later => self.next_eviction = later.map(|(due, ..)| due),
-        }
+        candidates.min()
     }
 
     fn spares(&self, now: Instant) -> usize {
-        // Until the node has worked once, spares would only multiply its failures.
-        self.history.last_success.map_or(0, |_| {
-            self.demand.spares(now, self.server.node.pool.min_idle)
-        })
+        let wanted = self.demand.spares(now, self.server.node.pool.min_idle);
+        match self.history.last_success {
+            // Until the node has worked once, spares would only multiply its failures.
+            None => 0,
+            Some(_) if self.limit.is_some() => wanted.min(1),
+            Some(_) => wanted,
+        }
     }
 
     fn expire_idle(&mut self, now: Instant) {
@@ -253,17 +302,19 @@ impl PoolState {
             self.demand.touch(now);
         }
         self.demand.decay();
+        self.queues.trim();
         while self.idle.len() > self.spares(now)
-            && matches!(self.sessions[&self.idle[0]].stage, Stage::Idle { since } if now - since >= options.idle_timeout)
+            && let Stage::Idle { since } = self.sessions[&self.idle[0]].stage
+            && now - since >= options.idle_timeout
         {
             self.close(self.idle[0]);
         }
-        if self.sessions.values().any(|session| {
+        let has_lasted = |session: &PooledSession| {
             session.state == SessionState::Ready
                 && session.authenticated
                 && session.handle.age(now) > YOUNG
-        }) && self.backoff.failures() == 0
-        {
+        };
+        if self.backoff.failures() == 0 && self.sessions.values().any(has_lasted) {
             self.history.recover(now, &self.server.node.name);
         }
         let dormant = self.sessions.is_empty() && self.dialing == 0 && !self.demand.in_use(now);
@@ -275,7 +326,8 @@ impl PoolState {
         let times = [
             self.next_check,
             self.next_deadline,
-            self.next_eviction,
+            self.next_surplus,
+            self.limit.map(|limit| limit.until),
             self.backoff.until(now),
             self.spare_backoff.until(now),
         ];
