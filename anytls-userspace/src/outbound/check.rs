@@ -11,12 +11,12 @@ use super::Check;
 use super::exits::Exits;
 use super::group::Exit;
 use super::node::NodeExit;
-use super::relay::{Outbounds, is_carrying};
+use super::relay::Outbounds;
 use super::stream::Stream;
 use super::tunnel::Tunnel;
 use crate::anytls::{Patience, Pool, TlsConnector, examine};
 use crate::config::{Node, Page, Target};
-use crate::flow::Flow;
+use crate::flow::{Error, Flow};
 use crate::net::http::{self, Url};
 use crate::stats::{Counters, Gauge};
 
@@ -89,11 +89,11 @@ impl Checks {
 
     async fn check_node(
         self: &Arc<Self>,
-        node: &NodeExit,
+        node: &Arc<NodeExit>,
         trial: &Trial,
     ) -> Result<Duration, String> {
         let heartbeat = examine(node.node.clone(), self.exits.addresses.clone(), drop);
-        let error = match timeout(trial.limit, heartbeat).await {
+        let (message, error) = match timeout(trial.limit, heartbeat).await {
             Ok(Ok(round_trip)) => {
                 node.health.lock().answer(Instant::now(), round_trip);
                 if let Some(pool) = node.pool() {
@@ -110,23 +110,14 @@ impl Checks {
                 }
                 return outcome;
             }
-            Ok(Err(error)) => error.to_string(),
+            Ok(Err(error)) => (error.to_string(), error),
             Err(_) if !trial.counts => return Err(late(trial.limit)),
-            Err(_) => late(trial.limit),
+            Err(_) => (late(trial.limit), Error::Timeout),
         };
-        // Real traffic has the last word.
-        let pool = node.pool();
-        if let Some(pool) = &pool
-            && is_carrying(pool).await
-        {
-            node.health.lock().excuse(Instant::now());
-            return Err(error);
-        }
-        let last_success = pool.and_then(|pool| pool.report().last_success);
-        node.health
-            .lock()
-            .fail(Instant::now(), error.clone(), last_success);
-        Err(error)
+        self.exits
+            .blame_for_check(node, &error, message.clone())
+            .await;
+        Err(message)
     }
 
     /// Times a HEAD request, from a new connection to the answer. One failure may be chance, so a

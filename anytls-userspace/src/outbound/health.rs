@@ -19,12 +19,19 @@ const LATEST_RECHECK: Duration = Duration::from_mins(1);
 const PAGE_RECHECK: Duration = Duration::from_secs(15);
 /// A group rechecks its failing members no faster than one in this time.
 const RECHECK_PACE: Duration = Duration::from_millis(250);
+/// How long every node may be silent before that counts against them.
+const BLIP: Duration = Duration::from_secs(15);
+/// When the WAN is back, a dial that began without it may take this long to try again.
+const RETRANSMISSION: Duration = Duration::from_secs(2);
+/// Misses further apart than this have nothing to do with each other.
+const MISS_REMEMBERED: Duration = Duration::from_secs(30);
 const HISTORY: usize = 5;
 const MAX_PAGES: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Health {
     state: State,
+    silence: Option<Silence>,
     relapses: u32,
     last_fall: Option<Instant>,
     last_alive: Option<Instant>,
@@ -50,6 +57,25 @@ enum State {
     Recovering {
         since: Instant,
     },
+}
+
+/// A run of misses, while it is not known whether the node or the whole WAN is at fault.
+#[derive(Debug)]
+struct Silence {
+    since: Instant,
+    last_miss: Instant,
+    /// The first sign since then that the WAN was up.
+    wan_seen: Option<Instant>,
+}
+
+/// What is known when a flow or a check has heard nothing from the node.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Miss {
+    /// When a flow last got through.
+    pub last_success: Option<Instant>,
+    pub was_dial: bool,
+    /// When any node last answered.
+    pub wan_seen: Option<Instant>,
 }
 
 #[derive(Debug)]
@@ -90,6 +116,7 @@ impl Health {
     pub fn fail(&mut self, now: Instant, error: String, last_success: Option<Instant>) {
         self.last_error = Some((now, error));
         self.last_alive = self.last_alive.max(last_success);
+        self.silence = None;
         if matches!(self.state, State::Down { .. }) {
             return;
         }
@@ -105,9 +132,43 @@ impl Health {
         self.state = State::Down { since: now };
     }
 
+    /// Whether the node has worked, and has not failed since.
+    pub fn is_trusted(&self, last_success: Option<Instant>) -> bool {
+        self.state == State::Up || (self.state == State::Unknown && last_success.is_some())
+    }
+
+    /// Fails the node only if it stays silent while the WAN is up, or for longer than a blip.
+    /// Returns whether this is the first miss of a run.
+    pub fn miss(&mut self, now: Instant, error: String, miss: Miss) -> bool {
+        self.silence.take_if(|silence| {
+            let has_worked = !miss.was_dial && miss.last_success > Some(silence.since);
+            has_worked || now - silence.last_miss > MISS_REMEMBERED
+        });
+        let is_first = self.silence.is_none();
+        let silence = self.silence.get_or_insert(Silence {
+            since: now,
+            last_miss: now,
+            wan_seen: None,
+        });
+        silence.last_miss = now;
+        silence.wan_seen = silence
+            .wan_seen
+            .or(miss.wan_seen.filter(|at| *at > silence.since));
+        let wan_is_up = silence
+            .wan_seen
+            .is_some_and(|at| now - at >= RETRANSMISSION);
+        if wan_is_up || now - silence.since >= BLIP {
+            self.fail(now, error, miss.last_success);
+        } else {
+            self.last_error = Some((now, error));
+        }
+        is_first
+    }
+
     /// The node has answered a check's heartbeat.
     pub fn answer(&mut self, now: Instant, round_trip: Duration) {
         self.round_trip = Some(round_trip);
+        self.silence = None;
         self.last_alive = Some(now);
         self.state = match self.state {
             State::Down { .. } => State::Recovering { since: now },
@@ -195,6 +256,7 @@ impl Health {
                 let wait = ((now - since) / 10).clamp(SOONEST_RECHECK, LATEST_RECHECK);
                 (Due::Recheck, checked.max(since), wait)
             }
+            _ if self.silence.is_some() => (Due::Recheck, checked, SOONEST_RECHECK),
             (State::Recovering { .. }, _) => (Due::Recheck, checked, self.steady() / 5),
             (_, Some(Some(reading))) if reading.owed > 0 => {
                 (Due::Recheck, reading.at, PAGE_RECHECK)

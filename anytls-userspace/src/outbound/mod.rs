@@ -3,6 +3,7 @@
 //! [`Exits`] holds the nodes and groups in force, [`Outbounds`] carries flows through them,
 //! [`Checks`] finds out which work, and each [`Provider`] supplies a list of nodes.
 
+mod blame;
 mod built_in;
 mod check;
 mod context;

@@ -102,7 +102,7 @@ impl Condition {
         let state = if pool.is_some_and(|pool| pool.retired) {
             NodeState::Retired
         } else if carried > last_error.as_ref().map(|(at, _)| *at) {
-            // Real traffic has the last word.
+            // A flow has got through since the last failure.
             NodeState::Up
         } else if health.is_alive() == Some(false)
             || (failed > worked && pool.is_some_and(|pool| pool.down))

@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
-
 use super::built_in::BuiltIn;
 use super::exits::Exits;
 use super::group::{Affinity, Criteria, Exit};
@@ -125,7 +123,9 @@ impl Outbounds {
             } else {
                 // A reload that replaces the node while the flow waits costs the flow nothing.
                 if error != Error::Retired {
-                    self.blame(&attempt.end, &error);
+                    if let Exit::Node(node) = &attempt.end {
+                        self.exits.blame_for_flow(node, &error);
+                    }
                     if !is_brief {
                         return Err(Failure::undelivered(error, flow));
                     }
@@ -174,7 +174,8 @@ impl Outbounds {
             && let Some(end) = pick(true, &was_tried)
         {
             let has_next = pick(false, &|name| name == end.name() || was_tried(name)).is_some();
-            // One that has only just failed is a better last hope than one that was down before.
+            // A member that was down already gets only a brief try, so that the flow can return
+            // to the one that has just failed it.
             let is_long_shot =
                 || !tried.is_empty() && end.standing(&self.exits.context, None).tier == Tier::Down;
             let patience = if has_next || is_long_shot() {
@@ -216,21 +217,9 @@ impl Outbounds {
             None => Err(Failure::undelivered(Error::Retired, flow)),
         }
     }
-
-    fn blame(&self, end: &Exit, error: &Error) {
-        if let Exit::Node(node) = end
-            && !matches!(error, Error::NoUdp | Error::Busy | Error::AddressChanged)
-        {
-            let last_success = node.pool().and_then(|pool| pool.report().last_success);
-            node.health
-                .lock()
-                .fail(Instant::now(), error.to_string(), last_success);
-            self.exits.context.changed();
-        }
-    }
 }
 
-/// A first dial over a long path takes a while, and so does the queue behind a burst of flows.
+/// A first dial over a long path takes a while, and so does one behind a download.
 async fn is_only_slow(node: &Arc<NodeExit>) -> bool {
     let is_down = node.health.lock().is_alive() == Some(false);
     match node.pool().filter(|_| !is_down) {
@@ -240,7 +229,7 @@ async fn is_only_slow(node: &Arc<NodeExit>) -> bool {
 }
 
 /// Whether bytes are coming from the node right now.
-pub(super) async fn is_carrying(pool: &Pool) -> bool {
+async fn is_carrying(pool: &Pool) -> bool {
     let before = pool.report().bytes_down;
     tokio::time::sleep(LISTEN).await;
     pool.report().bytes_down > before

@@ -206,3 +206,51 @@ fn a_selection_applies_to_new_flows_and_survives_a_kill() {
     gateway.cli(&["nodes", "select", "g", "--clear"]).unwrap();
     assert!(goes_through(&lab, &servers[0]));
 }
+
+#[test]
+fn a_blip_of_the_whole_wan_moves_no_group() {
+    let lab = Lab::new();
+    let servers = [lab.server(), lab.server()];
+    let wire = lab.delay(Duration::from_millis(20));
+    let gateway = lab.gateway(&yaml(
+        &servers,
+        "{name: g, type: fallback, proxies: [a, b]}",
+    ));
+    wait_checked(&gateway);
+    warm_up(&lab, &gateway);
+    std::thread::scope(|scope| {
+        wire.outage(|| {
+            scope.spawn(|| rush(&lab));
+            sleep(Duration::from_secs(3));
+        });
+    });
+    assert!(gateway.stat("stream_failures") > 0, "no flow gave up on a");
+    gateway.cli(&["nodes", "test"]).unwrap();
+    assert!(goes_through(&lab, &servers[0]));
+    assert_eq!(gateway.log_lines("now uses b"), [""; 0]);
+}
+
+#[test]
+fn a_node_that_stays_silent_while_another_answers_is_left() {
+    let (lab, [a, _b], gateway) = pair("{name: g, type: fallback, proxies: [a, b]}");
+    warm_up(&lab, &gateway);
+    let _hole = lab.black_hole(Direction::Both, a.endpoint());
+    wait_until("the group to move", || {
+        exchange_hello(&lab).unwrap();
+        overview(&gateway)["groups"][0]["now"] == "b"
+    });
+}
+
+#[test]
+fn a_servers_connection_limit_moves_no_group() {
+    let (lab, [a, b], gateway) = pair("{name: g, type: fallback, proxies: [a, b]}");
+    wait_checked(&gateway);
+    a.set(|it| it.max_sessions = 12);
+    let _needed = open_flows(&lab, 9);
+    wait_until("the spares to give way", || {
+        gateway.cli(&["nodes", "test"]).is_ok() && gateway.stat("dial_failures") > 0
+    });
+    let _more = at_once(30, |_| lab.lan.echo(ORIGIN.v4).unwrap());
+    assert_eq!(b.targets(), [""; 0]);
+    assert_eq!(gateway.log_lines("now uses b"), [""; 0]);
+}

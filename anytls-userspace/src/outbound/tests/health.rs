@@ -4,7 +4,7 @@ use tokio::time::Instant;
 
 use crate::config::HealthCheck;
 use crate::outbound::Check;
-use crate::outbound::health::{Health, Tier};
+use crate::outbound::health::{Health, Miss, Tier};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -85,4 +85,53 @@ fn an_idle_lazy_group_checks_once_and_a_busy_one_at_its_interval() {
         (0..3600).for_each(|_| node.tick(true, active));
         assert_eq!(node.checks, expected);
     }
+}
+
+/// The seconds until a working node that misses once a second is down. Others answer from the
+/// second `wan_back` on.
+fn seconds_until_down(wan_back: u32, miss: impl Fn(Instant) -> Miss) -> Option<u32> {
+    let mut node = Node::new();
+    node.tick(true, true);
+    (0..60).find(|second| {
+        node.now += SECOND;
+        let wan_seen = (*second >= wan_back).then_some(node.now);
+        node.health.miss(
+            node.now,
+            String::new(),
+            Miss {
+                wan_seen,
+                ..miss(node.now)
+            },
+        );
+        node.health.standing(None).tier == Tier::Down
+    })
+}
+
+#[test]
+fn silence_counts_against_a_node_once_the_wan_is_known_to_be_up() {
+    let down = [1, 8, 60].map(|wan_back| seconds_until_down(wan_back, |_| Miss::default()));
+    assert_eq!(down, [Some(3), Some(10), Some(15)]);
+}
+
+#[test]
+fn flows_that_get_through_clear_a_node_unless_its_dials_fail() {
+    let down = [false, true].map(|was_dial| {
+        seconds_until_down(1, |now| Miss {
+            last_success: Some(now),
+            was_dial,
+            wan_seen: None,
+        })
+    });
+    assert_eq!(down, [None, Some(3)]);
+}
+
+#[test]
+fn a_miss_brings_a_check_and_its_answer_leaves_no_mark() {
+    let mut node = Node::new();
+    for _ in 0..40 {
+        node.tick(true, true);
+        assert!(node.health.miss(node.now, String::new(), Miss::default()));
+        assert_eq!(node.health.standing(None).tier, Tier::Good);
+    }
+    assert_eq!(node.checks, 40);
 }

@@ -1,3 +1,4 @@
+mod blame;
 mod groups;
 mod health;
 mod loading;
