@@ -16,17 +16,21 @@ pub enum Fault {
     NodeChange,
     ServerRestart,
     CutSessions,
+    BadPath,
 }
 
 const BLACK_HOLE_LASTS: Duration = Duration::from_secs(2);
+/// For the outage, and for the loss before and after it.
+const BAD_PATH_STEP: Duration = Duration::from_secs(2);
 
 impl Fault {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::Reload,
         Self::BlackHole,
         Self::NodeChange,
         Self::ServerRestart,
         Self::CutSessions,
+        Self::BadPath,
     ];
 
     pub fn plural(self) -> &'static str {
@@ -36,6 +40,7 @@ impl Fault {
             Self::NodeChange => "node changes",
             Self::ServerRestart => "server restarts",
             Self::CutSessions => "cuts of every session to a server",
+            Self::BadPath => "spells of delay and loss with an outage",
         }
     }
 
@@ -44,8 +49,12 @@ impl Fault {
         if self == Self::NodeChange {
             std::mem::swap(&mut servers.main, &mut servers.standby);
         }
-        // A reload is no excuse for any flow to fail.
-        let _excuse = (!matches!(self, Self::Reload | Self::NodeChange)).then(|| tally.excuse());
+        // A reload is no excuse for any flow to fail, and a bad path is none for a connection.
+        let _excuse = match self {
+            Self::Reload | Self::NodeChange => None,
+            Self::BlackHole | Self::BadPath => Some(tally.excuse_datagrams()),
+            _ => Some(tally.excuse()),
+        };
         match self {
             Self::Reload | Self::NodeChange => drop(rig.gateway.reload(&servers.config())?),
             Self::BlackHole => {
@@ -58,6 +67,14 @@ impl Fault {
             }
             Self::ServerRestart => servers.main.restart(),
             Self::CutSessions => servers.own.cut_sessions(),
+            Self::BadPath => {
+                let wire = rig.lab.delay(Duration::from_millis(100));
+                wire.set(|it| (it.loss, it.jitter) = (0.02, Duration::from_millis(10)));
+                sleep(BAD_PATH_STEP);
+                wire.outage(|| sleep(BAD_PATH_STEP));
+                sleep(BAD_PATH_STEP);
+                wire.remove();
+            }
         }
         let over = Instant::now();
         for origin in Rig::probes() {

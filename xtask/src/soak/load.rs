@@ -21,6 +21,10 @@ pub struct Tally {
     corrupt: AtomicU64,
     /// Odd while a fault may fail flows.
     epoch: AtomicU64,
+    /// Odd while the path is bad, which may fail only UDP flows.
+    path_epoch: AtomicU64,
+    on_bad_path: AtomicU64,
+    lost_on_bad_path: AtomicU64,
 }
 
 #[derive(Clone, Copy)]
@@ -31,10 +35,13 @@ pub struct Counts {
     pub unexcused: u64,
     /// Wrong bytes, or a clean end before the last one.
     pub corrupt: u64,
+    /// TCP flows that met delay, loss or an outage, and those of them that failed.
+    pub on_bad_path: u64,
+    pub lost_on_bad_path: u64,
 }
 
 /// Flows that overlap its life may fail.
-pub struct Excuse<'a>(&'a Tally);
+pub struct Excuse<'a>(&'a AtomicU64);
 
 impl Tally {
     pub fn counts(&self) -> Counts {
@@ -43,25 +50,44 @@ impl Tally {
             excused: self.excused.load(Relaxed),
             unexcused: self.unexcused.load(Relaxed),
             corrupt: self.corrupt.load(Relaxed),
+            on_bad_path: self.on_bad_path.load(Relaxed),
+            lost_on_bad_path: self.lost_on_bad_path.load(Relaxed),
         }
     }
 
     pub fn excuse(&self) -> Excuse<'_> {
         self.epoch.fetch_add(1, Relaxed);
-        Excuse(self)
+        Excuse(&self.epoch)
+    }
+
+    pub fn excuse_datagrams(&self) -> Excuse<'_> {
+        self.path_epoch.fetch_add(1, Relaxed);
+        Excuse(&self.path_epoch)
     }
 
     /// Runs a flow, counts how it went, and returns whether it succeeded.
-    fn judge(&self, what: impl FnOnce() -> String, flow: impl FnOnce() -> Result<()>) -> bool {
-        let began = self.epoch.load(Relaxed);
-        let Err(error) = flow() else {
+    fn judge(
+        &self,
+        is_udp: bool,
+        what: impl FnOnce() -> String,
+        flow: impl FnOnce() -> Result<()>,
+    ) -> bool {
+        let epochs = || [&self.epoch, &self.path_epoch].map(|epoch| epoch.load(Relaxed));
+        let (began, outcome, ended) = (epochs(), flow(), epochs());
+        let [met_fault, met_bad_path] = [0, 1].map(|n| began[n] % 2 == 1 || began[n] != ended[n]);
+        if met_bad_path && !met_fault && !is_udp {
+            self.on_bad_path.fetch_add(1, Relaxed);
+            self.lost_on_bad_path
+                .fetch_add(outcome.is_err().into(), Relaxed);
+        }
+        let Err(error) = outcome else {
             self.succeeded.fetch_add(1, Relaxed);
             return true;
         };
         let kind = error.downcast_ref().map(io::Error::kind);
         let count = if error.is::<Corrupt>() || kind == Some(ErrorKind::UnexpectedEof) {
             &self.corrupt
-        } else if began % 2 == 1 || began != self.epoch.load(Relaxed) {
+        } else if met_fault || (met_bad_path && is_udp) {
             self.excused.fetch_add(1, Relaxed);
             return false;
         } else {
@@ -76,7 +102,7 @@ impl Tally {
 
 impl Drop for Excuse<'_> {
     fn drop(&mut self) {
-        self.0.epoch.fetch_add(1, Relaxed);
+        self.0.fetch_add(1, Relaxed);
     }
 }
 
@@ -90,7 +116,11 @@ pub fn work(lab: &Lab, device: Dual, tally: &Tally, stop: &AtomicBool) {
         let kind = Kind::pick();
         let origin = kind.pick_origin();
         let flow = || kind.run(&lab.lan, device, origin);
-        if !tally.judge(|| format!("{kind:?} to {origin}"), flow) {
+        if !tally.judge(
+            kind == Kind::Datagrams,
+            || format!("{kind:?} to {origin}"),
+            flow,
+        ) {
             std::thread::sleep(Duration::from_millis(50));
         }
     }
@@ -195,18 +225,22 @@ mod tests {
     #[test]
     fn a_fault_excuses_failures_but_no_corruption() {
         let tally = Tally::default();
-        let fail = |error: anyhow::Error| tally.judge(String::new, || Err(error).context("a flow"));
+        let fail =
+            |error: anyhow::Error| tally.judge(false, String::new, || Err(error).context("a flow"));
         fail(anyhow!("reset"));
         let excuse = tally.excuse();
         fail(anyhow!("reset"));
         fail(Corrupt.into());
         fail(io::Error::from(ErrorKind::UnexpectedEof).into());
         drop(excuse);
+        let _bad_path = tally.excuse_datagrams();
+        tally.judge(true, String::new, || Err(anyhow!("no echo")));
         fail(anyhow!("reset"));
         let counts = tally.counts();
         assert_eq!(
             (counts.unexcused, counts.excused, counts.corrupt),
-            (2, 1, 2)
+            (2, 2, 2)
         );
+        assert_eq!((counts.on_bad_path, counts.lost_on_bad_path), (1, 1));
     }
 }

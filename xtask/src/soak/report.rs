@@ -77,6 +77,11 @@ impl Outcome {
                 "No flow fails outside a fault, reloads and node changes included",
                 counts.unexcused,
             ),
+            (
+                "No connection is lost to delay, loss, an outage or a black hole",
+                format!("{} of {}", counts.lost_on_bad_path, counts.on_bad_path),
+                counts.lost_on_bad_path == 0 && counts.on_bad_path > 0,
+            ),
             none("No stream, UDP flow or dial is left", end.unfinished),
             none("No byte is left in a buffer", end.buffered_bytes),
             none("No socket is left in `CLOSE_WAIT`", end.close_wait),
