@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
@@ -21,20 +22,54 @@ impl Report {
         let Self { page, markdown, .. } = self;
         println!("\n{markdown}");
         let section = format!("{markdown}\n![The same run as a picture]({page}.svg)\n");
-        let reports = shell::target_dir().join("reports");
-        fs::create_dir_all(&reports)?;
+        let reports = reports()?;
         fs::write(reports.join(format!("{page}.md")), &section)?;
         fs::write(reports.join(format!("{page}.svg")), self.picture.text())?;
         eprintln!("xtask: saved as {}/{page}.{{md,svg}}", reports.display());
-        if !into_docs {
-            return Ok(());
+        if into_docs {
+            let path = rewrite(page, BEGIN, &section)?;
+            fs::write(path.with_extension("svg"), self.picture.text())?;
         }
-        let path = shell::root().join(format!("docs/{page}.md"));
-        let spliced = splice(&fs::read_to_string(&path)?, &section)
-            .with_context(|| format!("{} has no {BEGIN:?} and {END:?}", path.display()))?;
-        fs::write(&path, spliced)?;
-        Ok(fs::write(path.with_extension("svg"), self.picture.text())?)
+        Ok(())
     }
+}
+
+/// A further measured part of a page, which can be rewritten alone.
+pub struct Section {
+    pub page: &'static str,
+    pub name: &'static str,
+    pub markdown: String,
+}
+
+impl Section {
+    /// As [`Report::publish`].
+    pub fn publish(&self, into_docs: bool) -> Result<()> {
+        let (name, markdown) = (self.name, &self.markdown);
+        println!("\n{markdown}");
+        let saved = reports()?.join(format!("{name}.md"));
+        fs::write(&saved, markdown)?;
+        eprintln!("xtask: saved as {}", saved.display());
+        if into_docs {
+            let begin = format!("<!-- measured, {name}: written by cargo xtask -->");
+            rewrite(self.page, &begin, markdown)?;
+        }
+        Ok(())
+    }
+}
+
+fn reports() -> Result<PathBuf> {
+    let folder = shell::target_dir().join("reports");
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+/// Replaces the part of a page that follows the marker `begin`. Returns the page's path.
+fn rewrite(page: &str, begin: &str, section: &str) -> Result<PathBuf> {
+    let path = shell::root().join(format!("docs/{page}.md"));
+    let spliced = splice(&fs::read_to_string(&path)?, begin, section)
+        .with_context(|| format!("{} has no {begin:?} and {END:?}", path.display()))?;
+    fs::write(&path, spliced)?;
+    Ok(path)
 }
 
 /// The command and the machine, as a sentence.
@@ -120,10 +155,10 @@ impl Svg {
     }
 }
 
-fn splice(page: &str, section: &str) -> Option<String> {
-    let (before, rest) = page.split_once(BEGIN)?;
+fn splice(page: &str, begin: &str, section: &str) -> Option<String> {
+    let (before, rest) = page.split_once(begin)?;
     let (_, after) = rest.split_once(END)?;
-    Some(format!("{before}{BEGIN}\n{section}{END}{after}"))
+    Some(format!("{before}{begin}\n{section}{END}{after}"))
 }
 
 const BEGIN: &str = "<!-- measured: written by cargo xtask -->";
@@ -136,8 +171,8 @@ mod tests {
     #[test]
     fn only_the_measured_part_of_a_page_is_replaced() {
         let page = |section| format!("intro\n{BEGIN}\n{section}{END}\nmethod\n");
-        assert_eq!(splice(&page("old\n"), "new\n"), Some(page("new\n")));
-        assert_eq!(splice("no markers", "new\n"), None);
+        assert_eq!(splice(&page("old\n"), BEGIN, "new\n"), Some(page("new\n")));
+        assert_eq!(splice("no markers", BEGIN, "new\n"), None);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: our gateway, sing-box and mihomo, in turn in one lab.
 
+mod bad_path;
 mod bulk;
 mod direct;
 mod first_byte;
@@ -30,17 +31,17 @@ pub struct Args {
     /// Measure only these gateways
     #[arg(long, value_delimiter = ',', default_values = ["ours", "sing-box", "mihomo"])]
     only: Vec<Contender>,
-    /// How many times to measure each; `scale`, `subscription` and `failover` take a third as many
+    /// How many times to measure each; `scale`, `subscription`, `failover` and most of `bad-path` take a third as many
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=15))]
     rounds: u8,
-    /// Also write the figures into docs/performance.md
-    #[arg(long, conflicts_with_all = ["rows", "only"])]
+    /// Also write the figures into docs/performance.md: those of every row, or of `bad-path` alone
+    #[arg(long, conflicts_with = "only")]
     docs: bool,
     #[command(flatten)]
     subject: Subject,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Row {
     /// CPU per GiB and throughput of one flow
     Download,
@@ -69,9 +70,15 @@ enum Row {
     Subscription,
     /// New flows after the node of a fallback group has died
     Failover,
+    /// Outages, loss, a burst, a noisy neighbour and idle connections, on a long path
+    BadPath,
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    ensure!(
+        !args.docs || matches!(args.rows[..], [] | [Row::BadPath]),
+        "--docs needs every row, or `bad-path` alone"
+    );
     shell::require(&[("iperf3", "iperf3")])?;
     crate::lab::tools::fetch_all();
     let binary = args.subject.prepare_as_root(true)?;
@@ -81,10 +88,14 @@ pub fn run(args: &Args) -> Result<()> {
         chosen => chosen,
     };
 
-    let mut results = Results::default();
+    let (mut results, mut bad_paths) = (Results::default(), Results::default());
     let mut failures = 0;
     let start = Instant::now();
     for &row in rows {
+        let results = match row {
+            Row::BadPath => &mut bad_paths,
+            _ => &mut results,
+        };
         row.measure(&stage, args, &mut |who, outcome| {
             eprint!("[{:>3} s] {row:?}, {who}: ", start.elapsed().as_secs());
             match outcome {
@@ -96,7 +107,13 @@ pub fn run(args: &Args) -> Result<()> {
             }
         });
     }
-    report::write(&results, args.rounds).publish(args.docs && failures == 0)?;
+    let into_docs = args.docs && failures == 0;
+    if !results.0.is_empty() {
+        report::write(&results, args.rounds).publish(into_docs)?;
+    }
+    if !bad_paths.0.is_empty() {
+        report::bad_paths(&bad_paths).publish(into_docs)?;
+    }
     ensure!(failures == 0, "{failures} measurements failed");
     Ok(())
 }
@@ -129,6 +146,7 @@ impl Row {
             Self::Failover => nodes::failover,
             Self::Rules => rules::large,
             Self::Stalled => recovery::stalled_readers,
+            Self::BadPath => return bad_path::run(&stage.binary, &args.only, rounds, note),
         };
         turns.for_each(|who| note(who, measure(stage, who)));
     }

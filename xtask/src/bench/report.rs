@@ -6,7 +6,7 @@ use clap::ValueEnum;
 
 use super::Contender;
 use super::results::{Results, Samples, Spread, Target};
-use crate::publish::{Report, Svg, figure, provenance, real};
+use crate::publish::{Report, Section, Svg, figure, provenance, real};
 
 pub fn write(results: &Results, rounds: u8) -> Report {
     let is_main = |it: &&Samples| matches!(it.measure.target, Target::Ratio(_));
@@ -25,6 +25,16 @@ pub fn write(results: &Results, rounds: u8) -> Report {
         page: "performance",
         markdown,
         picture: chart(&main),
+    }
+}
+
+pub fn bad_paths(results: &Results) -> Section {
+    let rows: Vec<_> = results.0.iter().collect();
+    let table = table(&rows, "Within 10% of the better peer");
+    Section {
+        page: "performance",
+        name: "bad-path",
+        markdown: format!("{}\n{table}", provenance()),
     }
 }
 
@@ -63,6 +73,7 @@ fn verdict(row: &Samples) -> String {
         (Target::Ratio(most), Some(ratio)) => format!("**{ratio:.2}**, target {most}: {word}"),
         (Target::AtMost(most), _) => format!("at most {most}: {word}"),
         (Target::AtLeast(least), _) => format!("at least {least}: {word}"),
+        (Target::NearLowestPeer | Target::NearHighestPeer, _) => word.to_owned(),
         _ => String::new(),
     }
 }

@@ -18,6 +18,10 @@ pub enum Target {
     Ratio(f64),
     AtMost(f64),
     AtLeast(f64),
+    /// At most a tenth above the lower of the peers' figures.
+    NearLowestPeer,
+    /// At most a tenth below the higher.
+    NearHighestPeer,
 }
 
 impl Measure {
@@ -80,9 +84,12 @@ impl Samples {
 
     /// Our median over the lower of the peers'.
     pub fn ratio(&self) -> Option<f64> {
+        Some(self.spread(Contender::Ours)?.median / self.peers().reduce(f64::min)?)
+    }
+
+    fn peers(&self) -> impl Iterator<Item = f64> {
         let peers = [Contender::SingBox, Contender::Mihomo].into_iter();
-        let medians = peers.filter_map(|who| Some(self.spread(who)?.median));
-        Some(self.spread(Contender::Ours)?.median / medians.min_by(f64::total_cmp)?)
+        peers.filter_map(|who| Some(self.spread(who)?.median))
     }
 
     /// `None` without a target, or without the figures to judge it by.
@@ -93,6 +100,8 @@ impl Samples {
             Target::Ratio(most) => Some(self.ratio()? <= most),
             Target::AtMost(most) => Some(ours <= most),
             Target::AtLeast(least) => Some(ours >= least),
+            Target::NearLowestPeer => Some(ours <= self.peers().reduce(f64::min)? * 1.1),
+            Target::NearHighestPeer => Some(ours >= self.peers().reduce(f64::max)? * 0.9),
         }
     }
 }
@@ -114,5 +123,19 @@ mod tests {
         assert_eq!(add(Contender::SingBox, 12.0), (Some(0.25), Some(true)));
         assert_eq!(add(Contender::Mihomo, 4.0), (Some(0.75), Some(false)));
         assert_eq!(add(Contender::Ours, 1.0), (Some(0.5), Some(true)));
+    }
+
+    #[test]
+    fn near_means_within_a_tenth_of_the_better_peer() {
+        let is_met = |target, ours| {
+            let mut results = Results::default();
+            let all = [Contender::Ours, Contender::SingBox, Contender::Mihomo];
+            for (who, value) in all.into_iter().zip([ours, 10.0, 20.0]) {
+                results.add(who, &vec![(Measure::new("it", target), value)]);
+            }
+            results.0[0].is_met() == Some(true)
+        };
+        assert!(is_met(Target::NearLowestPeer, 10.9) && !is_met(Target::NearLowestPeer, 11.1));
+        assert!(is_met(Target::NearHighestPeer, 18.1) && !is_met(Target::NearHighestPeer, 17.9));
     }
 }
