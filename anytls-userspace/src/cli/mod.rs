@@ -163,7 +163,9 @@ fn reload(out: &mut impl Write, socket: &Path) -> Result<ExitCode> {
 
 fn cleanup(out: &mut impl Write, socket: &Path) -> Result<ExitCode> {
     let _lock = InstanceLock::take(socket)?;
-    let _ = std::fs::remove_file(NameKeeper::path(socket));
+    for path in NameKeeper::paths(socket) {
+        let _ = std::fs::remove_file(path);
+    }
     match datapath::cleanup()? {
         0 => writeln!(out, "nothing was left in the kernel")?,
         _ => writeln!(

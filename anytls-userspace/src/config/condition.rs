@@ -242,7 +242,7 @@ pub fn parse_mac(text: &str) -> Result<[u8; 6], Error> {
     }
 }
 
-fn ports(text: &str) -> Result<Vec<RangeInclusive<u16>>, Error> {
+pub(super) fn ports(text: &str) -> Result<Vec<RangeInclusive<u16>>, Error> {
     let range = |text: &str| {
         let (low, high) = text.split_once('-').unwrap_or((text, text));
         let range = low.trim().parse().ok()?..=high.trim().parse().ok()?;

@@ -8,16 +8,14 @@ use super::{Error, Warnings};
 const INSTEAD: &[(&[&str], &str)] = &[
     (&["tun", "redir-port", "tproxy-port", "iptables", "ebpf", "auto-redir"], "`lan` does the intercepting"),
     (&["listeners", "tunnels", "tuic-server", "ss-config", "vmess-config"], "`mixed-port` is the only listener"),
-    (&["sniffer"], "names are sniffed wherever a rule needs one"),
     (&["global-client-fingerprint"], "TLS imitates no browser"),
     (&["find-process-mode", "enable-process"], "a router sees no processes"),
-    (&["profile"], "selections are always saved"),
     (&["global-ua"], "a provider's `header` sets its User-Agent"),
     (&["ntp"], "the system keeps the clock"),
     (&["script"], "only `rules` decide"),
     (&["external-controller-tls", "external-controller-unix", "external-controller-pipe",
         "external-doh-server", "tls"], "the API is plain HTTP on `external-controller`"),
-    (&["unified-delay", "tcp-concurrent", "keep-alive-interval", "keep-alive-idle", "disable-keep-alive", "inbound-tfo",
+    (&["unified-delay", "tcp-concurrent", "inbound-tfo",
         "inbound-mptcp", "etag-support", "experimental", "clash-for-android", "cfw-bypass", "cfw-latency-timeout"],
         "these need no tuning"),
 ];

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
+use super::keep_alive::KeepAlive;
 use super::reader::{self, Document, Value};
+use super::sniffer;
 use super::{
     Controller, Dns, Download, Error, Group, Lan, Mixed, Node, NodeDefaults, ProxyProvider, Rules,
     Warnings, controller, dashboard, dns, exits, foreign, lan, rules,
@@ -18,6 +20,9 @@ pub struct Config {
     pub log_level: LevelFilter,
     /// How long a UDP flow may be silent in both directions.
     pub udp_timeout: Duration,
+    pub keep_alive: KeepAlive,
+    /// Whether fake addresses are kept across a reboot.
+    pub store_fake_ip: bool,
     /// Already applied to `nodes`. Its `socket` is also for flows that the daemon sends direct.
     pub defaults: NodeDefaults,
     pub nodes: Vec<Node>,
@@ -69,6 +74,9 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
     let on_failure = top.read("on-failure", on_failure)?.unwrap_or_default();
     let log_level = top.read("log-level", |value| value.choice(&LOG_LEVELS))?;
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
+    let keep_alive = KeepAlive::read(&mut top)?;
+    let store_fake_ip = top.read("profile", profile)? == Some(true);
+    let sniffer = top.get("sniffer");
     let defaults = NodeDefaults::default().overridden(&mut top)?;
     let controller = root.recover(controller::read(&mut top, base_dir, warnings))?;
     let controller = controller.flatten();
@@ -82,9 +90,18 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
     foreign::check(&top, warnings)?;
 
     let mut exits = exits.read(&defaults, base_dir, warnings)?;
-    let rules = rules.read(&exits.names, lan.as_ref(), base_dir, warnings)?;
+    let mut rules = rules.read(&exits.names, lan.as_ref(), base_dir, warnings)?;
     exits.note_targets(rules.list.iter().map(|rule| &rule.target));
     let dns = root.recover(dns.read(&exits.names, &rules.providers, warnings))?;
+    if let Some(section) = sniffer {
+        let is_enhanced = dns.as_ref().is_some_and(Dns::is_enhanced);
+        let read = sniffer::read(section, is_enhanced, &rules.providers);
+        rules.sniffer = root.recover(read)?.flatten();
+        // Only the daemon can sniff, so the kernel must hand those flows over.
+        if is_enhanced && rules.sniffer.as_ref().is_some_and(|it| it.for_unnamed) {
+            rules.sniff_unknown.get_or_insert(true);
+        }
+    }
     if lan.is_none() && mixed.listen.is_empty() && !root.has_errors() {
         return Err(Error::new("`lan` is missing, so there is nothing to serve").fix(lan::EXAMPLE));
     }
@@ -94,6 +111,8 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
         on_failure,
         log_level: log_level.unwrap_or(LevelFilter::INFO),
         udp_timeout: udp_timeout.unwrap_or(Duration::from_mins(5)),
+        keep_alive,
+        store_fake_ip,
         defaults,
         nodes: exits.nodes,
         providers: exits.providers,
@@ -104,6 +123,20 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
         controller,
         dashboard: dashboard.flatten(),
     })
+}
+
+/// Returns `store-fake-ip`.
+fn profile(section: Value<'_>) -> Result<bool, Error> {
+    let mut table = section.table()?;
+    let store_fake_ip = table.read("store-fake-ip", Value::boolean)?;
+    // Selections are always saved, so only `false` is worth a warning.
+    let is_usual =
+        |name, value: Value<'_>| name == "store-selected" && matches!(value.boolean(), Ok(true));
+    if table.entries().any(|(name, value)| is_usual(name, value)) {
+        table.get("store-selected");
+    }
+    table.unknown().for_each(|key| key.ignore());
+    Ok(store_fake_ip == Some(true))
 }
 
 fn on_failure(value: Value<'_>) -> Result<OnFailure, Error> {

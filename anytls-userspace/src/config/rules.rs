@@ -22,6 +22,8 @@ pub struct Rules {
     pub global: Target,
     /// Whether web flows to addresses that no DNS answer has named go to the daemon.
     pub sniff_unknown: Option<bool>,
+    /// `None` unless it is enabled.
+    pub sniffer: Option<super::sniffer::Sniffer>,
 }
 
 impl Rules {
@@ -78,6 +80,7 @@ impl<'a> Sections<'a> {
             geodata: self.geodata,
             mode: self.mode,
             sniff_unknown: self.sniff_unknown,
+            sniffer: None,
         })
     }
 }

@@ -197,6 +197,7 @@ impl Gateway {
             self.outbounds.apply(config);
             self.dns.apply(config);
             self.inbound.apply(config);
+            self.names.apply(config);
         }
         Ok(change.config)
     }

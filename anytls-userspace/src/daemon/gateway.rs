@@ -46,7 +46,7 @@ pub struct Gateway {
     /// Where the LAN's flows arrive, until they are served.
     listeners: Option<Listeners>,
     view: Arc<View>,
-    names: NameKeeper,
+    pub names: NameKeeper,
     /// Tasks that run for as long as we do.
     services: JoinSet<()>,
     _lock: InstanceLock,
@@ -77,7 +77,7 @@ impl Gateway {
             counters.clone(),
             bootstrap.clone(),
         ));
-        let names = NameKeeper::restore(router.clone(), socket_path);
+        let names = NameKeeper::restore(router.clone(), socket_path, config_path, config);
         let (mut datapath, mut listeners) = (None, None);
         if config.lan.is_some() {
             let (loaded, sockets, rule_maps) = Datapath::load()?;
@@ -176,7 +176,7 @@ impl Gateway {
         if let Some(datapath) = &self.datapath {
             datapath.stop().await;
         }
-        self.names.save().await;
+        self.names.stop().await;
     }
 }
 

@@ -160,7 +160,6 @@ impl Dns {
     }
 
     /// Whether `hosts` gives the name its addresses, which no node could then find by itself.
-    #[allow(dead_code, reason = "the inbound is about to use it")]
     pub fn is_in_hosts(&self, name: &str) -> bool {
         self.bootstrap.host(&name.to_ascii_lowercase()).is_some()
     }

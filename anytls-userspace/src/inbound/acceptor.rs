@@ -5,12 +5,13 @@ use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use socket2::{SockRef, Socket};
+use socket2::{SockRef, Socket, TcpKeepalive};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tracing::warn;
 
 use super::Inbound;
+use crate::config::KeepAlive;
 use crate::datapath::readable;
 use crate::net::Permit;
 use crate::net::socket::UNSENT_LIMIT;
@@ -22,6 +23,10 @@ pub struct Acceptor {
     listener: AsyncFd<Socket>,
     /// Given up when descriptors run out, so that a connection can be accepted and refused.
     reserve: Option<File>,
+    /// What the listener hands down to the sockets that it accepts.
+    keep_alive: KeepAlive,
+    /// The idle time and the interval that the listener came with.
+    usual_keep_alive: (Duration, Duration),
 }
 
 pub struct Accepted {
@@ -41,6 +46,11 @@ impl Acceptor {
         // A router may default to BBR for its WAN's sake; on a LAN its pacing timers only cost CPU.
         let _ = listener.set_tcp_congestion(b"cubic");
         Ok(Self {
+            keep_alive: KeepAlive::default(),
+            usual_keep_alive: (
+                listener.tcp_keepalive_time()?,
+                listener.tcp_keepalive_interval()?,
+            ),
             listener: readable(listener)?,
             reserve: reserve(),
         })
@@ -48,8 +58,10 @@ impl Acceptor {
 
     pub async fn next(&mut self, inbound: &Inbound) -> Accepted {
         loop {
+            self.follow(inbound.settings().keep_alive, None);
             match self.listener.async_io(Interest::READABLE, accept).await {
                 Ok((stream, source)) => {
+                    self.follow(inbound.settings().keep_alive, Some(&stream));
                     if let Some(permit) = inbound.tcp_admission.admit(source.ip()) {
                         return Accepted {
                             stream,
@@ -80,6 +92,24 @@ impl Acceptor {
                     warn!("cannot accept a connection: {error}");
                     tokio::time::sleep(PAUSE).await;
                 }
+            }
+        }
+    }
+
+    /// Takes up a changed config, also for a socket that has just inherited the old one.
+    fn follow(&mut self, wanted: KeepAlive, accepted: Option<&TcpStream>) {
+        if std::mem::replace(&mut self.keep_alive, wanted) == wanted {
+            return;
+        }
+        let (idle, interval) = self.usual_keep_alive;
+        let times = TcpKeepalive::new()
+            .with_time(wanted.idle.unwrap_or(idle))
+            .with_interval(wanted.interval.unwrap_or(interval));
+        let listener = SockRef::from(self.listener.get_ref());
+        for socket in accepted.map(SockRef::from).into_iter().chain([listener]) {
+            let set = socket.set_tcp_keepalive(&times);
+            if let Err(error) = set.and_then(|()| socket.set_keepalive(!wanted.is_disabled)) {
+                warn!("cannot set TCP keepalive: {error}");
             }
         }
     }

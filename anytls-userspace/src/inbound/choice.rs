@@ -1,91 +1,116 @@
-//! What the rules make of a flow.
+//! What the rules make of a flow, and the hand-over to the exit that they choose.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::arrival::Arrival;
 use super::{Inbound, dns};
-use crate::config::{Network, Target};
-use crate::flow::{InboundKind, Metadata};
+use crate::config::Target;
+use crate::flow::{Error, Failure, Flow, InboundKind, Metadata};
 use crate::flows::{Listed, Matched};
 use crate::net::Address;
 use crate::outbound::Affinity;
 
 pub struct Choice {
     pub target: Target,
-    /// `None` if the mode decided.
-    pub rule: Option<Matched>,
+    /// What the exit is given.
+    pub destination: Address,
+    /// `None` if the rules were not asked, or the mode decided.
+    rule: Option<Matched>,
     /// The name that the rules went by.
-    pub name: Option<Arc<str>>,
-}
-
-pub fn affinity(metadata: &Metadata) -> Affinity<'_> {
-    Affinity {
-        source: Some(metadata.source.ip()),
-        name: metadata.name.as_deref(),
-    }
+    name: Option<Arc<str>>,
 }
 
 impl Inbound {
-    /// A new flow's metadata, with its device if a rule asks for that.
-    pub(super) fn describe(
-        &self,
-        inbound_kind: InboundKind,
-        network: Network,
-        source: SocketAddr,
-        destination: &Address,
-    ) -> Metadata {
-        let mut metadata = Metadata::new(inbound_kind, network, source, destination);
-        if self.router.rule_set().has_device_rules()
-            && let Some(device) = self.datapath.as_ref().and_then(|it| it.client(source.ip()))
-        {
-            (metadata.mac, metadata.interface) = (device.mac, Some(device.interface));
+    pub(super) fn decide(&self, arrival: &Arrival) -> Choice {
+        let flow = &arrival.metadata;
+        let without_rules = |target| Choice {
+            target,
+            destination: arrival.asked.clone(),
+            rule: None,
+            name: None,
+        };
+        if arrival.is_fake && arrival.name_for_node.is_none() {
+            return without_rules(Target::Reject);
         }
-        metadata
-    }
-
-    pub(super) fn decide(&self, metadata: &Metadata) -> Choice {
         // The kernel hands over all that is sent to the router's port 53 when we take its queries.
         // What we do not answer ourselves must reach the router's resolver, whatever the rules say.
-        if metadata.port == dns::PORT
-            && metadata.inbound_kind == InboundKind::Lan
-            && metadata.address.is_some_and(|it| self.dns.is_inside(it))
+        if flow.port == dns::PORT
+            && flow.inbound_kind == InboundKind::Lan
+            && arrival.has_real_address()
+            && flow.address.is_some_and(|it| self.dns.is_inside(it))
         {
-            return Choice {
-                target: Target::Direct,
-                rule: None,
-                name: None,
-            };
+            return without_rules(Target::Direct);
         }
-        let name = (metadata.name.clone()).or_else(|| self.router.name_of(metadata.address?));
         let named = Metadata {
-            name,
-            ..metadata.clone()
+            name: self.known(flow),
+            ..flow.clone()
         };
         let rule_set = self.router.rule_set();
         let decision = rule_set.decide(&named);
         Choice {
             target: decision.target.clone(),
+            destination: self.destination(arrival, decision.target),
             rule: decision.rule.map(|index| (&rule_set.rules()[index]).into()),
             name: named.name,
         }
     }
 
-    /// Whether sniffing could change a flow's exit.
-    pub(super) fn wants_name(&self, metadata: &Metadata) -> bool {
-        let rule_set = self.router.rule_set();
-        rule_set.has_name_rules() && rule_set.depends_on_name(metadata)
+    fn destination(&self, arrival: &Arrival, target: &Target) -> Address {
+        let Metadata { address, port, .. } = arrival.metadata;
+        let chosen = arrival.name_for_node.as_deref().and_then(|name| {
+            let is_for_node = || matches!(self.outbounds.resolve(target.clone()), Target::Proxy(_));
+            match address {
+                // No node knows our `hosts`, and DIRECT has no use for a name once it has an address.
+                Some(address) if self.dns.is_in_hosts(name) => {
+                    Some(Address::Ip((address, port).into()))
+                }
+                _ if arrival.has_real_address() && !is_for_node() => None,
+                _ => Address::new(name, port),
+            }
+        });
+        chosen.unwrap_or_else(|| arrival.asked.clone())
     }
 
     /// Enters a flow in the list of open ones.
-    pub(super) fn list(&self, metadata: &Metadata, choice: Choice) -> Listed {
+    pub(super) fn list(&self, arrival: &Arrival, choice: Choice) -> Listed {
         let metadata = Metadata {
             name: choice.name,
-            ..metadata.clone()
+            ..arrival.metadata.clone()
         };
         let exit = match choice.target {
             Target::Proxy(exit) => exit,
             built_in => built_in.name().into(),
         };
         self.flows.open(metadata, choice.rule, exit)
+    }
+
+    /// Carries a flow until it ends. If a reload removes its exit before it has started, and
+    /// `may_reroute` agrees, the new rules choose another.
+    pub(super) async fn relay(
+        &self,
+        arrival: &Arrival,
+        listed: &Listed,
+        flow: Flow,
+        may_reroute: impl FnOnce() -> bool,
+    ) -> Result<(), Failure> {
+        let affinity = Affinity {
+            source: Some(arrival.metadata.source.ip()),
+            name: arrival.metadata.name.as_deref(),
+        };
+        let exit = &listed.record().exit;
+        match self.outbounds.relay(exit, flow, affinity, &*self.dns).await {
+            Err(Failure {
+                error: Error::NoExit,
+                undelivered: Some(flow),
+            }) if may_reroute() => {
+                let target = self.decide(arrival).target;
+                Box::pin(
+                    self.outbounds
+                        .relay(target.name(), flow, affinity, &*self.dns),
+                )
+                .await
+            }
+            outcome => outcome,
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Takes flows from clients, and gives each to the exit that the rules name.
 
 mod acceptor;
+mod arrival;
 mod choice;
 mod client;
 mod dns;
@@ -12,7 +13,6 @@ mod tcp;
 mod udp;
 
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::config::Config;
+use crate::config::{Config, KeepAlive};
 use crate::datapath::{Datapath, Listeners};
 use crate::dns::Dns;
 use crate::flows::Flows;
@@ -45,12 +45,30 @@ pub struct Inbound {
     dns: Arc<Dns>,
     outbounds: Arc<Outbounds>,
     router: Arc<Router>,
-    udp_timeout: Mutex<Duration>,
+    settings: Mutex<Settings>,
     tcp_admission: Admission,
     udp_admission: Admission,
     dns_admission: Admission,
     tasks: TaskTracker,
     stopping: CancellationToken,
+}
+
+#[derive(Clone, Copy)]
+struct Settings {
+    udp_timeout: Duration,
+    keep_alive: KeepAlive,
+    /// Nodes are given the names that we answered with real addresses.
+    is_enhanced: bool,
+}
+
+impl Settings {
+    fn of(config: &Config) -> Self {
+        Self {
+            udp_timeout: config.udp_timeout,
+            keep_alive: config.keep_alive,
+            is_enhanced: config.dns.is_enhanced(),
+        }
+    }
 }
 
 impl Inbound {
@@ -69,7 +87,7 @@ impl Inbound {
             dns,
             outbounds,
             router,
-            udp_timeout: Mutex::new(config.udp_timeout),
+            settings: Mutex::new(Settings::of(config)),
             tcp_admission: Admission::new(tcp_flow_limit()),
             udp_admission: Admission::new(MAX_UDP_FLOWS),
             dns_admission: Admission::new(dns::MAX_QUERIES),
@@ -80,7 +98,7 @@ impl Inbound {
 
     /// Affects new flows only.
     pub fn apply(&self, config: &Config) {
-        *self.udp_timeout.lock() = config.udp_timeout;
+        *self.settings.lock() = Settings::of(config);
     }
 
     /// Serves the flows that the datapath steers to us.
@@ -111,13 +129,8 @@ impl Inbound {
         );
     }
 
-    /// The addresses of a name that a client gave in place of one.
-    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
-        self.dns.addresses(name).await
-    }
-
-    fn udp_timeout(&self) -> Duration {
-        *self.udp_timeout.lock()
+    fn settings(&self) -> Settings {
+        *self.settings.lock()
     }
 }
 

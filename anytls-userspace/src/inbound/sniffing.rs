@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::{Instant, timeout_at};
 
+use crate::config::SniffKind;
 use crate::sniff::{self, Miss};
 
 /// For a client that should be speaking: long enough for a lost segment to come again.
@@ -36,6 +37,15 @@ pub async fn name(
             first.shrink_to_fit();
             return Ok(None);
         }
+    }
+}
+
+/// Of first bytes that hold a name.
+pub fn kind(first: &[u8]) -> SniffKind {
+    if first.first().is_some_and(u8::is_ascii_alphabetic) {
+        SniffKind::Http
+    } else {
+        SniffKind::Tls
     }
 }
 

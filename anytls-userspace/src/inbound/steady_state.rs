@@ -95,7 +95,7 @@ fn tcp_allocates_nothing_for_a_frame() {
 struct Tally(Arc<AtomicUsize>);
 
 impl Replies for Tally {
-    fn send(&self, _: SocketAddr, _: SocketAddr, datagrams: &[&[u8]]) -> usize {
+    fn send(&self, _: &Address, _: SocketAddr, datagrams: &[&[u8]]) -> usize {
         self.0.fetch_add(
             datagrams.iter().filter(|data| data.len() == 1200).count(),
             Relaxed,
@@ -110,7 +110,8 @@ fn udp_allocates_nothing_for_a_datagram() {
         let (counters, tally) = (Arc::default(), Tally::default());
         let association = Arc::new(Association::new(PEER, Instant::now(), &counters));
         relay(&counters, |listed| {
-            let endpoint = association.endpoint(PEER, tally.clone(), &counters);
+            let peer = Address::Ip(PEER);
+            let endpoint = association.endpoint(&peer, &peer, tally.clone(), &counters);
             Flow::udp(
                 listed.meter(endpoint, &[]),
                 Address::Ip(PEER),
@@ -121,7 +122,7 @@ fn udp_allocates_nothing_for_a_datagram() {
         async move || {
             for _ in 0..16 {
                 assert_eq!(
-                    association.push(Instant::now(), PEER, &[7; 1200]),
+                    association.push(Instant::now(), &Address::Ip(PEER), &[7; 1200]),
                     Pushed::Queued
                 );
             }

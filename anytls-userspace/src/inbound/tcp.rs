@@ -9,17 +9,15 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::acceptor::{Accepted, Acceptor};
-use super::choice::affinity;
 use super::client::{ClientSocket, FIRST_READ};
 use super::{Inbound, dns, sniffing};
 use crate::config::Network;
-use crate::flow::{Endpoint, Error, Failure, Flow, InboundKind, Metadata};
+use crate::flow::{Endpoint, Failure, Flow, InboundKind};
 use crate::net::Address;
 
 /// A client's first bytes follow its handshake closely, and are worth this wait: they share one
 /// write with the stream's opening. A server that speaks first is heard that much later.
 const FIRST_WAIT: Duration = Duration::from_millis(1);
-const RELOAD_GAP: Duration = Duration::from_millis(50);
 
 pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
     loop {
@@ -79,51 +77,33 @@ impl Inbound {
         destination: Address,
         mut first: Vec<u8>,
     ) {
-        let mut metadata = self.describe(inbound_kind, Network::Tcp, source, &destination);
-        if let Address::Name(name, _) = &destination
-            && self.router.rule_set().needs_address(&metadata)
-        {
-            let found = Box::pin(self.resolve(name.as_str())).await;
-            metadata.address = found.unwrap_or_default().first().copied();
-        } else if metadata.name.is_none() && self.wants_name(&metadata) {
-            match Box::pin(sniffing::name(&mut client, metadata.port, &mut first)).await {
-                Ok(name) => metadata.name = name,
-                Err(error) => return debug!("tcp {source} -> {destination}: {error}"),
+        let mut arrival = self.arrive(inbound_kind, Network::Tcp, source, destination);
+        if self.wants_sniffing(&arrival) {
+            let port = arrival.metadata.port;
+            match Box::pin(sniffing::name(&mut client, port, &mut first)).await {
+                Ok(Some(name)) => self.take_sniffed(&mut arrival, name, sniffing::kind(&first)),
+                Ok(None) => {}
+                Err(error) => return debug!("tcp {source} -> {}: {error}", arrival.asked),
             }
         }
-        let listed = self.list(&metadata, self.decide(&metadata));
-        let client = listed.meter(client, &first);
-        let flow = Flow::tcp(client, destination.clone(), first);
-        let exit = &listed.record().exit;
+        if self.needs_lookup(&arrival) {
+            Box::pin(self.look_up(&mut arrival)).await;
+        }
+        let choice = self.decide(&arrival);
+        let destination = choice.destination.clone();
+        let listed = self.list(&arrival, choice);
+        let flow = Flow::tcp(listed.meter(client, &first), destination.clone(), first);
         let outcome = tokio::select! {
             biased;
-            outcome = self.outbounds.relay(exit, flow, affinity(&metadata), &*self.dns) => outcome,
+            outcome = self.relay(&arrival, &listed, flow, || true) => outcome,
             () = listed.closed() => return,
         };
-        let outcome = match outcome {
-            Err(Failure {
-                error: Error::NoExit,
-                undelivered: Some(flow),
-            }) => tokio::select! {
-                outcome = Box::pin(self.reroute(&metadata, flow)) => outcome,
-                () = listed.closed() => return,
-            },
-            outcome => outcome,
-        };
+        let exit = &listed.record().exit;
         match outcome {
             Ok(()) => debug!("tcp {source} -> {destination} via {exit}: closed"),
             Err(Failure { error, .. }) => {
                 debug!("tcp {source} -> {destination} via {exit}: {error}");
             }
         }
-    }
-
-    /// For a flow whose exit a reload has removed, just before bringing rules that do without it.
-    async fn reroute(&self, metadata: &Metadata, flow: Flow) -> Result<(), Failure> {
-        tokio::time::sleep(RELOAD_GAP).await;
-        let target = self.decide(metadata).target;
-        self.outbounds
-            .relay(target.name(), flow, affinity(metadata), &*self.dns)
-            .await
     }
 }

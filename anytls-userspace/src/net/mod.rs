@@ -14,7 +14,7 @@ mod url;
 
 use std::pin::Pin;
 
-pub use address::{Address, HostName};
+pub use address::Address;
 pub use admission::{Admission, Permit};
 pub use dial::IpVersion;
 pub use race::race;

@@ -41,8 +41,7 @@ impl Learned {
 
     /// One of the name's addresses, IPv4 for choice. It looks through them all.
     pub fn address_of(&self, name: &str) -> Option<IpAddr> {
-        let is_it = |fact| matches!(fact, Fact::Is(known) if known == name);
-        let matching = self.iter().filter(|(_, names)| names.facts().any(is_it));
+        let matching = self.iter().filter(|(_, names)| names.contains(name));
         matching.map(|(address, _)| address).min()
     }
 
@@ -114,6 +113,10 @@ impl Learned {
 impl AddressNames {
     pub fn latest(&self) -> Option<&Arc<str>> {
         self.0.iter().rev().find_map(|(name, _)| name.as_ref())
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        (self.0.iter()).any(|(known, _)| known.as_deref() == Some(name))
     }
 
     pub fn facts(&self) -> impl Iterator<Item = Fact<&str>> {

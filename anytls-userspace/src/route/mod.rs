@@ -16,6 +16,7 @@ mod router;
 mod rule_set;
 mod saved;
 mod sets;
+mod sniffer;
 mod steps;
 #[cfg(test)]
 mod tests;

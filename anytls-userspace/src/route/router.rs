@@ -125,8 +125,21 @@ impl Router {
         names.learned.get(address.to_canonical())?.latest().cloned()
     }
 
+    /// How many names we have answered with this address.
+    pub fn count_names(&self, address: IpAddr) -> usize {
+        let names = self.names.lock();
+        (names.learned.get(address)).map_or(0, |known| known.facts().count())
+    }
+
+    /// Whether we have answered this name, in lower case, with this address.
+    pub fn has_name(&self, address: IpAddr, name: &str) -> bool {
+        let names = self.names.lock();
+        (names.learned.get(address)).is_some_and(|known| known.contains(name))
+    }
+
     /// Forgets the names whose time is up.
     pub fn expire(&self) {
+        self.fake.expire();
         let mut names = self.names.lock();
         let changed = names.learned.expire();
         names.rewrite(&changed);

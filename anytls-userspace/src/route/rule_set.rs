@@ -8,6 +8,7 @@ use super::kernel::compile;
 use super::lists::Lists;
 use super::loader::Loader;
 use super::matcher::{Matcher, Truth};
+use super::sniffer::Sniffer;
 use super::steps::{self, Step};
 use crate::config::{Config, DnsPolicy, Error, GLOBAL, Mode, Rule, RuleProvider, Rules, Target};
 use crate::flow::Metadata;
@@ -27,6 +28,7 @@ pub struct RuleSet {
     pub shortcuts: Arc<Shortcuts>,
     has_name_rules: bool,
     has_device_rules: bool,
+    sniffer: Option<Arc<Sniffer>>,
     /// `None` unless the daemon answers DNS queries.
     pub(super) dns_policies: Option<Arc<[DnsPolicy]>>,
     /// One for each policy.
@@ -65,6 +67,8 @@ impl RuleSet {
             };
             step.matcher.for_each_test(&mut visit);
         }
+        let sniffer = (rules.sniffer.as_ref()).map(|it| Sniffer::load(it, &mut loader));
+        let sniffer = sniffer.transpose()?.map(Arc::new);
         let dns_matchers = dns_policies
             .as_deref()
             .unwrap_or_default()
@@ -82,6 +86,7 @@ impl RuleSet {
             shortcuts: Arc::default(),
             has_name_rules,
             has_device_rules,
+            sniffer,
             dns_policies,
             config: rules,
         };
@@ -120,6 +125,10 @@ impl RuleSet {
     /// About lists that are missing or partly skipped.
     pub fn warnings(&self) -> Vec<String> {
         self.lists.warnings()
+    }
+
+    pub fn sniffer(&self) -> Option<&Sniffer> {
+        self.sniffer.as_deref()
     }
 
     pub fn mode(&self) -> Mode {

@@ -19,6 +19,7 @@ mod lab;
 mod metrics;
 mod mixed;
 mod neighbours;
+mod node_names;
 mod packets;
 mod pool;
 mod recovery;

@@ -11,7 +11,8 @@ use crate::dns::{nameserver, with_dns};
 use crate::support::*;
 
 /// Two datagrams of 1,200 bytes, with a hello for `quic.example`.
-const QUIC: &[u8] = include_bytes!("../../../anytls-userspace/src/sniff/samples/aioquic-v1.bin");
+pub const QUIC: &[u8] =
+    include_bytes!("../../../anytls-userspace/src/sniff/samples/aioquic-v1.bin");
 
 /// With no DNS, so that every web flow is sniffed.
 fn by_name(server: &Server, name: &str, target: &str, more: &str) -> String {
@@ -20,7 +21,7 @@ fn by_name(server: &Server, name: &str, target: &str, more: &str) -> String {
 }
 
 /// A real hello in records of 100 bytes.
-fn hello(lab: &Lab, name: &'static str) -> Vec<u8> {
+pub fn hello(lab: &Lab, name: &'static str) -> Vec<u8> {
     let client = ClientConnection::new(lab.ca.client_config(), name.try_into().unwrap());
     let mut whole = Vec::new();
     client.unwrap().write_tls(&mut whole).unwrap();

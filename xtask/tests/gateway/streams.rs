@@ -192,3 +192,26 @@ fn threads(gateway: &Gateway) -> Vec<String> {
         |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("status")).ok();
     threads.flatten().filter_map(read).collect()
 }
+
+#[test]
+fn keepalive_toward_the_lan_follows_mihomos_keys() {
+    let (lab, server, gateway) = tunnel();
+    for (keys, timer) in [
+        ("keep-alive-idle: 630", Some("10min")),
+        ("disable-keep-alive: true", None),
+        ("keep-alive-idle: 0", Some("1min")),
+    ] {
+        gateway.reload(&config(&[server.node()], keys)).unwrap();
+        // The first is told by the daemon, and the second by the listener.
+        for flow in open_flows(&lab, 2) {
+            let filter = format!("-to dst {}", flow.local_addr().unwrap());
+            wait_until(keys, || {
+                let line = lab.router.ss_around(&gateway, &filter).concat();
+                match timer {
+                    Some(timer) => line.contains(&format!("timer:(keepalive,{timer}")),
+                    None => line.contains("ESTAB") && !line.contains("timer"),
+                }
+            });
+        }
+    }
+}

@@ -1,4 +1,5 @@
-//! One client socket's traffic through one exit: a full cone, carried by one stream at a time.
+//! One client socket's traffic through one exit, carried by one stream at a time: a full cone, or
+//! all that goes to one name.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,12 +10,14 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 use tracing::debug;
 
-use super::Replies;
+use super::replies::Replies;
+use crate::config::Target;
 use crate::flow::{Datagram, DatagramEndpoint, DatagramQueue, Flow, Sharing};
 use crate::flows::Listed;
 use crate::inbound::Inbound;
+use crate::inbound::arrival::Arrival;
+use crate::inbound::choice::Choice;
 use crate::net::Address;
-use crate::outbound::Affinity;
 use crate::stats::Counters;
 
 /// How long a flow of DNS or NTP alone may be silent; most are one question from a new port.
@@ -33,6 +36,8 @@ struct State {
     only_lookups: bool,
     /// By the current stream.
     was_read: bool,
+    /// Datagrams for other peers than the first have joined it.
+    is_shared: bool,
     ended: bool,
 }
 
@@ -55,22 +60,24 @@ impl Association {
                 active: now,
                 only_lookups: true,
                 was_read: false,
+                is_shared: false,
                 ended: false,
             }),
         }
     }
 
-    pub fn push(&self, now: Instant, to: SocketAddr, data: &[u8]) -> Pushed {
+    pub fn push(&self, now: Instant, to: &Address, data: &[u8]) -> Pushed {
+        let (peer, port) = match to {
+            Address::Ip(to) => (Some(*to), to.port()),
+            Address::Name(_, port) => (None, *port),
+        };
         let mut state = self.state.lock();
         if state.ended {
             return Pushed::Ended;
         }
         state.active = now;
-        state.only_lookups &= matches!(to.port(), 53 | 123);
-        let queued = state.queue.push(Datagram {
-            peer: Some(to),
-            data,
-        });
+        state.only_lookups &= matches!(port, 53 | 123);
+        let queued = state.queue.push(Datagram { peer, data });
         let reader = state.reader.take();
         drop(state);
         if let Some(reader) = reader {
@@ -83,34 +90,50 @@ impl Association {
         }
     }
 
+    /// Like [`Self::push`], for a peer that may be another than the first.
+    pub fn join(&self, now: Instant, to: &Address, data: &[u8]) -> Pushed {
+        self.state.lock().is_shared = true;
+        self.push(now, to, data)
+    }
+
     pub fn has_ended(&self) -> bool {
         self.state.lock().ended
     }
 
-    /// Carries datagrams, the first of which goes to `first`, until they stop.
+    /// Carries datagrams until they stop. Without a `choice`, the rules wait for a lookup.
     pub async fn run(
         self: Arc<Self>,
         inbound: &Inbound,
-        listed: &Listed,
-        first: SocketAddr,
+        mut arrival: Arrival,
+        choice: Option<Choice>,
         replies: impl Replies,
     ) {
         let _end = EndOnDrop {
             association: &self,
             counters: &inbound.counters,
         };
+        if choice.is_none() {
+            Box::pin(inbound.look_up(&mut arrival)).await;
+        }
+        let choice = choice.unwrap_or_else(|| inbound.decide(&arrival));
+        if inbound.outbounds.resolve(choice.target.clone()) == Target::Reject {
+            return replies.refuse(&arrival.asked, self.client, 0);
+        }
+        let to = choice.destination.clone();
+        let listed = inbound.list(&arrival, choice);
         tokio::select! {
-            () = self.carry(inbound, listed, first, replies) => {}
+            () = self.carry(inbound, &arrival, &listed, &to, replies) => {}
             () = listed.closed() => {}
-            () = self.expire(inbound.udp_timeout()) => {}
+            () = self.expire(inbound.settings().udp_timeout) => {}
         }
     }
 
     async fn carry(
         self: &Arc<Self>,
         inbound: &Inbound,
+        arrival: &Arrival,
         listed: &Listed,
-        first: SocketAddr,
+        to: &Address,
         replies: impl Replies,
     ) {
         let (counters, exit) = (&inbound.counters, &listed.record().exit);
@@ -120,21 +143,12 @@ impl Association {
             } else {
                 Sharing::Alone
             };
-            let endpoint = listed.meter(self.endpoint(first, replies.clone(), counters), &[]);
-            let flow = Flow::udp(endpoint, Address::Ip(first), sharing);
-            let affinity = Affinity {
-                source: Some(self.client.ip()),
-                name: listed.record().metadata.name.as_deref(),
-            };
-            if let Err(failure) = inbound
-                .outbounds
-                .relay(exit, flow, affinity, &*inbound.dns)
-                .await
-            {
-                debug!(
-                    "udp {} -> {first} via {exit}: {}",
-                    self.client, failure.error
-                );
+            let endpoint = self.endpoint(&arrival.asked, to, replies.clone(), counters);
+            let flow = Flow::udp(listed.meter(endpoint, &[]), to.clone(), sharing);
+            // New rules might give the other peers another exit than the first.
+            let may_reroute = || !self.state.lock().is_shared;
+            if let Err(failure) = inbound.relay(arrival, listed, flow, may_reroute).await {
+                debug!("udp {} -> {to} via {exit}: {}", self.client, failure.error);
                 if let Some(Flow::Udp(flow)) = failure.undelivered {
                     return counters.udp_dropped.add(flow.first.len());
                 }
@@ -149,16 +163,21 @@ impl Association {
         }
     }
 
-    /// Replies from a name reach the client from `label`.
+    /// For an exit that is given `to` where the client has `asked`.
     pub fn endpoint<R: Replies>(
         self: &Arc<Self>,
-        label: SocketAddr,
+        asked: &Address,
+        to: &Address,
         replies: R,
         counters: &Arc<Counters>,
     ) -> impl DatagramEndpoint + use<R> {
         LocalEnd {
             association: self.clone(),
-            label,
+            asked: asked.clone(),
+            replacement: match to {
+                Address::Ip(address) if to != asked => Some(*address),
+                _ => None,
+            },
             replies,
             counters: counters.clone(),
         }
@@ -204,7 +223,10 @@ impl Drop for EndOnDrop<'_> {
 /// The association as its exit sees it.
 struct LocalEnd<R> {
     association: Arc<Association>,
-    label: SocketAddr,
+    /// Replies from a name, or from `replacement`, reach the client as from here.
+    asked: Address,
+    /// The one peer, where `hosts` gives the client's name an address.
+    replacement: Option<SocketAddr>,
     replies: R,
     counters: Arc<Counters>,
 }
@@ -223,15 +245,21 @@ impl<R: Replies> DatagramEndpoint for LocalEnd<R> {
             }
             return Poll::Pending;
         }
-        state.queue.take(take);
+        state.queue.take(&mut |datagram: Datagram<'_>| {
+            let peer = self.replacement.or(datagram.peer);
+            take(Datagram { peer, ..datagram })
+        });
         state.was_read = true;
         Poll::Ready(())
     }
 
     fn deliver(&mut self, source: Option<SocketAddr>, replies: &[&[u8]]) {
         self.association.state.lock().active = Instant::now();
-        let (source, client) = (source.unwrap_or(self.label), self.association.client);
-        let sent = self.replies.send(source, client, replies);
+        let source = source
+            .filter(|it| Some(*it) != self.replacement)
+            .map(Address::Ip);
+        let from = source.as_ref().unwrap_or(&self.asked);
+        let sent = self.replies.send(from, self.association.client, replies);
         if sent < replies.len() {
             self.counters.udp_dropped.add(replies.len() - sent);
         }

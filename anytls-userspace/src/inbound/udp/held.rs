@@ -1,11 +1,12 @@
 //! The first datagrams of QUIC flows, held until their hello has shown its name.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Pair;
+use crate::net::Address;
 use crate::sniff::{Miss, Quic};
 
 /// A client sends a hello's datagrams back to back; this leaves time for a lost one to come again.
@@ -13,6 +14,9 @@ const WAIT: Duration = Duration::from_millis(400);
 const MAX_FLOWS: usize = 64;
 const MAX_DATAGRAMS: usize = 16;
 const MAX_BYTES: usize = 32 * 1024;
+
+/// A client, and a destination as the client knows it.
+pub type Pair = (SocketAddr, Address);
 
 /// Oldest first.
 #[derive(Default)]
@@ -27,8 +31,8 @@ pub struct Opening {
 }
 
 impl Held {
-    pub fn holds(&self, pair: Pair) -> bool {
-        self.0.iter().any(|opening| opening.pair == pair)
+    pub fn holds(&self, pair: &Pair) -> bool {
+        self.0.iter().any(|opening| opening.pair == *pair)
     }
 
     /// Takes a datagram, and returns a flow that is to wait no longer.

@@ -35,7 +35,6 @@ struct State {
     unsaved: Vec<IpAddr>,
 }
 
-#[allow(dead_code, reason = "the DNS and the inbound are about to use it")]
 impl FakeAddresses {
     /// Fills the kernel's map, and keeps it in step from now on.
     pub(in crate::route) fn attach(&self, kernel: FakePrefixes) {
@@ -104,15 +103,12 @@ impl FakeAddresses {
         state.update_kernel();
     }
 
-    /// Returns whether the file exists.
-    pub fn restore(&self, path: &Path) -> Result<bool> {
-        let Some(entries) = stored::read(path)? else {
-            return Ok(false);
-        };
+    pub fn restore(&self, path: &Path) -> Result<()> {
+        let entries = stored::read(path)?;
         let mut state = self.state.lock();
         state.table.restore(entries.into_iter());
         state.update_kernel();
-        Ok(true)
+        Ok(())
     }
 
     /// Completes when there may be something for [`Self::save_new`] to do.

@@ -28,19 +28,16 @@ pub fn lines(table: &FakeTable, addresses: impl Iterator<Item = IpAddr>) -> Stri
     text
 }
 
-/// `None` if there is no such file.
-pub fn read(path: &Path) -> Result<Option<Vec<Stored>>> {
+pub fn read(path: &Path) -> Result<Vec<Stored>> {
     let mut bytes = Vec::new();
     match File::open(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         file => file?.take(MAX_BYTES).read_to_end(&mut bytes)?,
     };
     let text = String::from_utf8_lossy(&bytes);
     let body = text.strip_prefix(HEADER);
     let lines = body.context("it is damaged, or another version wrote it")?;
-    Ok(Some(
-        lines.split_inclusive('\n').filter_map(entry).collect(),
-    ))
+    Ok(lines.split_inclusive('\n').filter_map(entry).collect())
 }
 
 fn entry(line: &str) -> Option<Stored> {

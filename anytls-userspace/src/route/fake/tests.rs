@@ -106,7 +106,7 @@ async fn addresses_of_an_earlier_range_work_until_they_expire() {
 fn a_file_that_is_cut_anywhere_gives_no_wrong_name() {
     let dir = tempfile::tempdir().unwrap();
     let (path, before) = (dir.path().join("fake"), within(&["198.18.0.0/16"]));
-    assert!(!before.restore(&path).unwrap());
+    before.restore(&path).unwrap();
     let names = ["a.example.org", "b.example.org"];
     let addresses = names.map(|name| {
         let address = ask(&before, 1, name).unwrap();
@@ -117,7 +117,7 @@ fn a_file_that_is_cut_anywhere_gives_no_wrong_name() {
     for length in 0..=whole.len() {
         std::fs::write(&path, &whole[..length]).unwrap();
         let after = FakeAddresses::default();
-        restored.push(after.restore(&path).ok().map(|_| after.counts().0));
+        restored.push(after.restore(&path).ok().map(|()| after.counts().0));
         for (address, name) in addresses.into_iter().zip(names) {
             assert!(after.name(address).is_none_or(|found| &*found == name));
         }

@@ -1,0 +1,137 @@
+//! When a node is given a name in place of a real address: `redir-host`, `sniffer` and SOCKS5.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr};
+
+use xtask::lab::*;
+
+use crate::dns::nameserver;
+use crate::sniffing::{QUIC, hello};
+
+/// What the resolver says of a blocked name.
+const FALSE: Dual = far(99);
+
+fn redir_host(server: &Server, rest: &str) -> String {
+    let dns = format!("enable: true, enhanced-mode: redir-host, {}", nameserver());
+    config(&[server.node()], &format!("dns: {{{dns}}}\n{rest}"))
+}
+
+fn get(host: &str) -> Vec<u8> {
+    format!("GET / HTTP/1.1\r\nHost: {host}\r\n\r\n").into()
+}
+
+/// The host that the node is given for a flow that starts with `first`.
+fn given(lab: &Lab, server: &Server, to: (IpAddr, u16), first: &[u8]) -> String {
+    let before = server.targets();
+    let mut stream = lab.lan.connect(to).unwrap();
+    stream.write_all(first).unwrap();
+    stream.read_exact(&mut [0]).unwrap();
+    let mut new = server.targets();
+    for old in before {
+        new.swap_remove(new.iter().position(|it| *it == old).unwrap());
+    }
+    let port = format!(":{}", to.1);
+    let found = new.iter().find_map(|it| it.strip_suffix(&port));
+    found.unwrap().into()
+}
+
+#[test]
+fn redir_host_gives_the_node_the_name_that_was_resolved_to_a_false_address() {
+    let lab = Lab::new();
+    let (server, names) = (lab.server(), lab.name_server());
+    let _gateway = lab.gateway(&redir_host(&server, "rules: ['MATCH,node']"));
+    let to = (FALSE.v4, Service::Echo.port());
+    let given = |first: &[u8]| given(&lab, &server, to, first);
+    assert_eq!(given(&get("a.example")), FALSE.v4.to_string());
+
+    for name in ["a.example", "quic.example", "b.example"] {
+        names.set(name, FALSE);
+        assert_eq!(lab.lan.resolve(name), [FALSE.v4]);
+        assert_eq!(given(b"\0 no name here"), name);
+    }
+    // Liars answer many names with one address. The first bytes tell them apart.
+    assert_eq!(given(&hello(&lab, "a.example")), "a.example");
+    assert_eq!(given(&get("never-asked.example")), "b.example");
+
+    // Nothing listens for UDP at the false address.
+    let socket = lab.lan.udp_for(FALSE.v4);
+    socket.connect(to).unwrap();
+    for datagram in QUIC.chunks(1200) {
+        socket.send(datagram).unwrap();
+    }
+    assert_eq!(socket.recv(&mut [0; 2000]).unwrap(), 1200);
+}
+
+#[test]
+fn a_sniffed_name_replaces_the_destination_only_where_the_section_says() {
+    let lab = Lab::new();
+    let (server, _names) = (lab.server(), lab.name_server());
+    for port in [80, 443, 8080, 9000] {
+        lab.origins.serve_tcp(Service::Echo, port);
+    }
+    let sniffer = |keys: &str| {
+        let sniff = "{HTTP: {ports: [80, 8080-8880], override-destination: true}, TLS: }";
+        let section = format!("sniffer: {{enable: true, sniff: {sniff}, {keys}}}");
+        redir_host(&server, &format!("rules: ['MATCH,node']\n{section}"))
+    };
+    let skip = "skip-domain: [Mijia Cloud, +.push.example], skip-dst-address: [203.0.113.12/32]";
+    let gateway = lab.gateway(&sniffer(skip));
+    let (address, tls) = (ORIGIN.v4.to_string(), hello(&lab, "a.example"));
+    let at = |port, first: &[u8]| given(&lab, &server, (ORIGIN.v4, port), first);
+    assert_eq!(at(443, &tls), "a.example");
+    assert_eq!(at(8080, &get("a.example")), "a.example");
+    assert_eq!(at(8080, &tls), address);
+    assert_eq!(at(9000, &get("a.example")), address);
+    for host in ["Mijia Cloud", "gadget", "a..example", "1.push.example"] {
+        assert_eq!(at(80, &get(host)), address, "{host}");
+    }
+    let skipped = given(&lab, &server, (ORIGIN_C.v4, 443), &tls);
+    assert_eq!(skipped, ORIGIN_C.v4.to_string());
+
+    gateway
+        .reload(&sniffer("override-destination: false"))
+        .unwrap();
+    assert_eq!(at(443, &tls), address);
+    assert_eq!(at(80, &get("a.example")), "a.example");
+
+    let keys = "force-dns-mapping: false, force-domain: [+.forced.example]";
+    gateway.reload(&sniffer(keys)).unwrap();
+    for (asked, expected) in [("b.example", "b.example"), ("forced.example", "a.example")] {
+        assert_eq!(lab.lan.resolve(asked), [ORIGIN.v4]);
+        assert_eq!(at(443, &tls), expected);
+    }
+
+    let released = "sniffer: {enable: true, sniff: {TLS: }}";
+    gateway.reload(&config(&[server.node()], released)).unwrap();
+    assert_eq!(at(443, &tls), address);
+}
+
+#[test]
+fn socks_udp_to_a_name_reaches_the_node_as_that_name() {
+    let lab = Lab::new();
+    let (server, names) = (lab.server(), lab.name_server());
+    let rules = "rules: ['DOMAIN,direct.example,DIRECT', 'MATCH,node']";
+    let _gateway = lab.gateway(&config(
+        &[server.node()],
+        &format!("mixed-port: 7890\n{rules}"),
+    ));
+    let mut control = lab.router.connect((Ipv4Addr::LOCALHOST, 7890)).unwrap();
+    let greeting = [5, 1, 0, 5, 3, 0, 1, 0, 0, 0, 0, 0, 0];
+    control.write_all(&greeting).unwrap();
+    let mut answer = [0; 12];
+    control.read_exact(&mut answer).unwrap();
+    let socket = lab.router.bind_udp((Ipv4Addr::LOCALHOST, 0));
+    let port = u16::from_be_bytes([answer[10], answer[11]]);
+    socket.connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+
+    for (name, seen) in [("far.example", server.address()), ("direct.example", WAN)] {
+        let start = [0, 0, 0, 3, name.len().try_into().unwrap()];
+        let header = [&start, name.as_bytes(), &Service::Peer.port().to_be_bytes()].concat();
+        socket.send(&[&header[..], b"who am I?"].concat()).unwrap();
+        let mut reply = [0; 100];
+        let length = socket.recv(&mut reply).unwrap();
+        let line = reply[..length].strip_prefix(&header[..]).unwrap();
+        assert!(line.starts_with(seen.v4.to_string().as_bytes()), "{name}");
+    }
+    assert_eq!(names.heard("far.example"), []);
+}
