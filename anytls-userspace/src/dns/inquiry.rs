@@ -378,7 +378,7 @@ impl<'a> Inquiry<'a> {
             .first()
             .is_some_and(|it| !router.fake.contains(*it))
         {
-            router.learn(name, addresses, ttl.saturating_sub(dated.age()));
+            router.learn(name, addresses, ttl.saturating_sub(dated.age()), self.asker);
         }
     }
 

@@ -1,7 +1,9 @@
 //! What the rules know of a flow, which before it exists may be only a part of its metadata.
 
 use std::borrow::Cow;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::IpAddr;
+use std::num::NonZeroU64;
 
 use crate::config::Network;
 use crate::flow::Metadata;
@@ -16,19 +18,15 @@ pub struct Asker<'a> {
 
 /// Tells devices apart when a table is shared out among them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum DeviceId {
-    /// Preferred, since one device can have any number of IPv6 addresses.
-    Mac([u8; 6]),
-    Address(IpAddr),
-    /// All that ask through a forwarder on the router.
-    Unknown,
-}
+pub(super) struct DeviceId(NonZeroU64);
 
 impl DeviceId {
+    /// By MAC address if it can, since a device may have any number of IPv6 addresses. All that ask
+    /// through a forwarder on the router are one.
     pub fn of(asker: Option<&Asker<'_>>) -> Self {
-        asker.map_or(Self::Unknown, |asker| {
-            asker.mac.map_or(Self::Address(asker.address), Self::Mac)
-        })
+        let mut hasher = DefaultHasher::new();
+        asker.map(|it| it.mac.ok_or(it.address)).hash(&mut hasher);
+        Self(NonZeroU64::MIN | hasher.finish())
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anytls_common::rules::MAX_NAMED_ADDRESSES;
 use tokio::time::Instant;
 
-use super::facts::Fact;
+use super::facts::{DeviceId, Fact};
 
 /// Clients and the caches in front of them keep answers past their TTL.
 pub const MARGIN: Duration = Duration::from_hours(2);
@@ -24,9 +24,17 @@ pub struct Learned {
     bytes: usize,
 }
 
-/// The most recently asked for is last. `None` stands for all that found no room.
+/// The most recently asked for is last.
 #[derive(Default)]
-pub struct AddressNames(Vec<(Option<Arc<str>>, Instant)>);
+pub struct AddressNames(Vec<Entry>);
+
+pub(super) struct Entry {
+    /// `None` stands for all that found no room.
+    pub name: Option<Arc<str>>,
+    pub expiry: Instant,
+    /// The one device that has asked for it; `None` if several have, or any in an earlier run.
+    pub device: Option<DeviceId>,
+}
 
 impl Learned {
     pub const LONGEST: Duration = MAX_TTL.saturating_add(MARGIN);
@@ -50,88 +58,99 @@ impl Learned {
         Instant::now() + ttl.min(MAX_TTL) + MARGIN
     }
 
-    /// Returns what is new about the address, if anything: that name, or an unknown one.
-    pub fn insert<'a>(
-        &mut self,
-        address: IpAddr,
-        name: Option<&'a Arc<str>>,
-        expiry: Instant,
-    ) -> Option<Fact<&'a str>> {
+    /// Returns whether the address has gained a name, which is then its last.
+    pub(super) fn insert(&mut self, address: IpAddr, mut entry: Entry) -> bool {
         let names = &mut self.addresses.entry(address).or_default().0;
-        let position = |name| names.iter().position(|(known, _)| known.as_ref() == name);
-        let has_room = names.len() < MAX_NAMES_PER_ADDRESS;
-        let name = name.filter(|_| has_room || position(name).is_some());
-        if let Some(index) = position(name) {
-            let (name, earlier) = names.remove(index);
-            names.push((name, expiry.max(earlier)));
-            return None;
+        let position = |name: &Option<Arc<str>>| names.iter().position(|it| it.name == *name);
+        if names.len() >= MAX_NAMES_PER_ADDRESS && position(&entry.name).is_none() {
+            entry.name = None;
         }
-        names.reserve_exact(1);
-        names.push((name.cloned(), expiry));
-        self.bytes += cost(name);
-        Some(fact(name))
+        let earlier = position(&entry.name).map(|index| names.remove(index));
+        if let Some(earlier) = &earlier {
+            entry.expiry = entry.expiry.max(earlier.expiry);
+            entry.device = entry.device.filter(|_| entry.device == earlier.device);
+        } else {
+            names.reserve_exact(1);
+            self.bytes += entry.cost();
+        }
+        names.push(entry);
+        earlier.is_none()
     }
 
-    /// At a limit, forgets the addresses that would expire first, and returns them. They are
-    /// enough to make the search rare, and few enough not to hold up the answer that waits.
+    /// At a limit, the device that holds most loses the names that would expire first: enough to
+    /// make the search rare, and few enough not to hold up the answer that waits. Returns the
+    /// addresses that lost a name.
     pub fn make_room(&mut self) -> Vec<IpAddr> {
-        if self.addresses.len() < MAX_NAMED_ADDRESSES && self.bytes < MAX_BYTES {
-            return Vec::new();
+        let mut changed = Vec::new();
+        while self.addresses.len() >= MAX_NAMED_ADDRESSES || self.bytes >= MAX_BYTES {
+            let mut held = HashMap::<_, usize>::new();
+            for (_, entry) in self.entries() {
+                *held.entry(entry.device).or_default() += entry.cost();
+            }
+            let Some((device, _)) = held.into_iter().max_by_key(|(_, bytes)| *bytes) else {
+                break;
+            };
+            let own = self.entries().filter(|(_, entry)| entry.device == device);
+            let mut order: Vec<_> = own.map(|(address, it)| (it.expiry, address)).collect();
+            let last = order.len() / 128;
+            order.select_nth_unstable(last);
+            for &(expiry, address) in &order[..=last] {
+                let Some(names) = self.addresses.get_mut(&address) else {
+                    continue;
+                };
+                self.bytes -= names.remove(|it| it.device == device && it.expiry <= expiry);
+                if names.0.is_empty() {
+                    self.addresses.remove(&address);
+                }
+                changed.push(address);
+            }
         }
-        let last_expiry = |names: &AddressNames| names.0.iter().map(|(_, expiry)| *expiry).max();
-        let mut order: Vec<_> = (self.iter())
-            .map(|(address, names)| (last_expiry(names), address))
-            .collect();
-        let last = order.len() / 128;
-        order.select_nth_unstable(last);
-        order.truncate(last + 1);
-        for (_, address) in &order {
-            let names = self.addresses.remove(address).unwrap_or_default().0;
-            self.bytes -= (names.iter().map(|(name, _)| cost(name.as_ref()))).sum::<usize>();
-        }
-        order.into_iter().map(|(_, address)| address).collect()
+        changed
     }
 
     /// Returns the addresses that lost a name.
     pub fn expire(&mut self) -> Vec<IpAddr> {
         let now = Instant::now();
         let mut changed = Vec::new();
-        self.addresses.retain(|address, AddressNames(names)| {
-            let expired = names.extract_if(.., |(_, expiry)| *expiry <= now);
-            let freed: usize = expired.map(|(name, _)| cost(name.as_ref())).sum();
+        self.addresses.retain(|address, names| {
+            let freed = names.remove(|entry| entry.expiry <= now);
             if freed > 0 {
                 self.bytes -= freed;
                 changed.push(*address);
             }
-            !names.is_empty()
+            !names.0.is_empty()
         });
         self.addresses.shrink_to(2 * self.addresses.len());
         changed
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = (IpAddr, &Entry)> {
+        (self.iter()).flat_map(|(address, names)| names.0.iter().map(move |it| (address, it)))
     }
 }
 
 impl AddressNames {
     pub fn latest(&self) -> Option<&Arc<str>> {
-        self.0.iter().rev().find_map(|(name, _)| name.as_ref())
+        self.0.iter().rev().find_map(|entry| entry.name.as_ref())
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        (self.0.iter()).any(|(known, _)| known.as_deref() == Some(name))
+        (self.0.iter()).any(|entry| entry.name.as_deref() == Some(name))
     }
 
-    pub fn facts(&self) -> impl Iterator<Item = Fact<&str>> {
-        self.0.iter().map(|(name, _)| fact(name.as_ref()))
+    pub fn facts(&self) -> impl DoubleEndedIterator<Item = Fact<&str>> {
+        (self.0.iter()).map(|entry| entry.name.as_deref().map_or(Fact::Unknown, Fact::Is))
     }
 
-    pub fn with_expiry(&self) -> &[(Option<Arc<str>>, Instant)] {
-        &self.0
+    /// Returns the bytes that this frees.
+    fn remove(&mut self, is_unwanted: impl Fn(&Entry) -> bool) -> usize {
+        let removed = self.0.extract_if(.., |entry| is_unwanted(entry));
+        removed.map(|entry| entry.cost()).sum()
     }
 }
 
-fn fact(name: Option<&Arc<str>>) -> Fact<&str> {
-    name.map_or(Fact::Unknown, |name| Fact::Is(name))
-}
-
-fn cost(name: Option<&Arc<str>>) -> usize {
-    BYTES_PER_NAME + name.map_or(0, |name| name.len())
+impl Entry {
+    fn cost(&self) -> usize {
+        BYTES_PER_NAME + self.name.as_deref().map_or(0, str::len)
+    }
 }

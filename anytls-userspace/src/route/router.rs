@@ -6,12 +6,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::time::Instant;
 
-use super::facts::normal_name;
+use super::facts::{Asker, DeviceId, normal_name};
 use super::fake::FakeAddresses;
 use super::kernel::{Generation, Named};
-use super::learned::Learned;
+use super::learned::{Entry, Learned};
 use super::rule_set::RuleSet;
 use crate::datapath::{NodeArray, RuleMaps, RuleSwitch};
 
@@ -21,12 +20,12 @@ pub struct Router {
     /// Held throughout a change of rules. `None` while there is no kernel side.
     switch: Mutex<Option<RuleSwitch>>,
     /// Held only briefly, since DNS answers wait for it.
-    pub(super) names: Mutex<Names>,
+    pub(super) names: Mutex<NameTables>,
     pub fake: FakeAddresses,
 }
 
 #[derive(Default)]
-pub(super) struct Names {
+pub(super) struct NameTables {
     pub learned: Learned,
     kernel: Option<Named>,
 }
@@ -110,12 +109,26 @@ impl Router {
     }
 
     /// Notes a DNS answer to a question about `name`. On return, the kernel goes by it.
-    pub fn learn(&self, name: &str, addresses: &[IpAddr], ttl: Duration) {
-        let name = normal_name(name).into();
-        let expiry = Learned::expiry(ttl);
+    pub fn learn(
+        &self,
+        name: &str,
+        addresses: &[IpAddr],
+        ttl: Duration,
+        asker: Option<&Asker<'_>>,
+    ) {
+        let name: Arc<str> = normal_name(name).into();
+        let (expiry, device) = (Learned::expiry(ttl), Some(DeviceId::of(asker)));
         let mut names = self.names.lock();
         for address in addresses {
-            names.insert(address.to_canonical(), Some(&name), expiry);
+            let name = Some(name.clone());
+            names.insert(
+                address.to_canonical(),
+                Entry {
+                    name,
+                    expiry,
+                    device,
+                },
+            );
         }
     }
 
@@ -156,7 +169,7 @@ impl Router {
         let mut names = self.names.lock();
         let addresses: Vec<_> = names.learned.iter().map(|(address, _)| address).collect();
         for address in addresses {
-            let Names { learned, kernel } = &mut *names;
+            let NameTables { learned, kernel } = &mut *names;
             if let (Some(known), Some(kernel)) = (learned.get(address), kernel) {
                 kernel.write(address, known, None);
             }
@@ -165,15 +178,14 @@ impl Router {
     }
 }
 
-impl Names {
-    pub fn insert(&mut self, address: IpAddr, name: Option<&Arc<str>>, expiry: Instant) {
+impl NameTables {
+    pub fn insert(&mut self, address: IpAddr, entry: Entry) {
         let evicted = self.learned.make_room();
         self.rewrite(&evicted);
-        let added = self.learned.insert(address, name, expiry);
-        if added.is_some()
+        if self.learned.insert(address, entry)
             && let (Some(names), Some(kernel)) = (self.learned.get(address), &mut self.kernel)
         {
-            kernel.write(address, names, added);
+            kernel.write(address, names, names.facts().next_back());
         }
     }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::Router;
-use super::learned::Learned;
+use super::learned::{Entry, Learned};
 use crate::file;
 
 const VERSION: u32 = 1;
@@ -30,11 +30,9 @@ impl Router {
     pub fn save_names(&self, path: &Path) -> Result<()> {
         let now = Instant::now();
         let mut names = Vec::new();
-        for (address, known) in self.names.lock().learned.iter() {
-            names.extend(known.with_expiry().iter().map(|(name, expiry)| {
-                let name = name.as_deref().map(String::from);
-                (address, name, (*expiry - now).as_secs())
-            }));
+        for (address, entry) in self.names.lock().learned.entries() {
+            let name = entry.name.as_deref().map(String::from);
+            names.push((address, name, (entry.expiry - now).as_secs()));
         }
         if names.is_empty() && !path.exists() {
             return Ok(());
@@ -58,8 +56,12 @@ impl Router {
         let mut names = self.names.lock();
         for (address, name, seconds) in saved.names {
             if let Some(left) = Duration::from_secs(seconds).checked_sub(passed) {
-                let expiry = Instant::now() + left.min(Learned::LONGEST);
-                names.insert(address, name.map(Arc::from).as_ref(), expiry);
+                let entry = Entry {
+                    name: name.map(Arc::from),
+                    expiry: Instant::now() + left.min(Learned::LONGEST),
+                    device: None,
+                };
+                names.insert(address, entry);
             }
         }
         Ok(())

@@ -46,9 +46,9 @@ fn with_our_dns_the_kernel_decides_until_an_address_is_shared() {
     );
 
     let shared = [[203, 0, 113, 1].into()];
-    router.learn("near.example", &shared, Duration::ZERO);
+    router.learn("near.example", &shared, Duration::ZERO, None);
     assert_eq!(explain(&router, "", "203.0.113.1", 22), "1 DIRECT Kernel");
-    router.learn("far.example", &shared, Duration::ZERO);
+    router.learn("far.example", &shared, Duration::ZERO, None);
     assert_eq!(explain(&router, "near.example", "", 443), "1 DIRECT Daemon");
 }
 

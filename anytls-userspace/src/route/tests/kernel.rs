@@ -74,7 +74,7 @@ fn the_kernel_the_daemon_and_a_plain_evaluator_agree() {
             }
             if round == 100 {
                 answers.push((address, pick(&mut random, &NAMES)));
-                router.learn(answers[answers.len() - 1].1, &[address], TTL);
+                router.learn(answers[answers.len() - 1].1, &[address], TTL, None);
             }
             let opening = model::opening(&mut random, address);
             // A UDP flow that is open already would keep its verdict.
@@ -169,7 +169,7 @@ fn no_flow_ever_sees_half_a_switch() {
             .cycle()
             .take_while(|_| !is_done.load(Ordering::Relaxed))
         {
-            router.learn("a.example", &[address], TTL);
+            router.learn("a.example", &[address], TTL, None);
             assert_eq!(rig.verdict(&ssh_to(address)), Verdict::Reject);
         }
     });
@@ -185,8 +185,8 @@ async fn the_kernel_forgets_a_name_when_the_daemon_does() {
     ];
     let (mut rig, router) = attached(rule_set(&rules));
     let address = IpAddr::from([203, 0, 113, 1]);
-    router.learn("a.example", &[address], TTL);
-    router.learn("b.example", &[address], 3 * TTL);
+    router.learn("a.example", &[address], TTL, None);
+    router.learn("b.example", &[address], 3 * TTL, None);
     for (wait, expected) in [
         (MARGIN, Verdict::Proxy),
         (2 * TTL, Verdict::Reject),
@@ -199,7 +199,7 @@ async fn the_kernel_forgets_a_name_when_the_daemon_does() {
 
     // Past the names that one address can keep, any name may be among them.
     for n in 0..=256 {
-        router.learn(&format!("{n}.a.example"), &[address], TTL);
+        router.learn(&format!("{n}.a.example"), &[address], TTL, None);
         let expected = if n < 256 {
             Verdict::Direct
         } else {
@@ -210,7 +210,7 @@ async fn the_kernel_forgets_a_name_when_the_daemon_does() {
 
     let host = |n: usize| IpAddr::from((0xc612_0000 + u32::try_from(n).unwrap()).to_be_bytes());
     for n in 0..=MAX_NAMED_ADDRESSES {
-        router.learn("a.example", &[host(n)], 2 * TTL);
+        router.learn("a.example", &[host(n)], 2 * TTL, None);
     }
     let verdicts = [address, host(MAX_NAMED_ADDRESSES)].map(|it| rig.verdict(&ssh_to(it)));
     assert_eq!(verdicts, [Verdict::Drop, Verdict::Direct]);
@@ -221,7 +221,7 @@ async fn the_kernel_forgets_a_name_when_the_daemon_does() {
 fn a_mode_reaches_the_kernel_and_leaves_again() {
     let (mut rig, router) = attached(rule_set(&["DOMAIN,a.example,REJECT", "MATCH,a"]));
     let address = IpAddr::from([203, 0, 113, 1]);
-    router.learn("a.example", &[address], TTL);
+    router.learn("a.example", &[address], TTL, None);
     for (mode, expected) in [
         (Mode::Direct, Verdict::Direct),
         (Mode::Global, Verdict::Proxy),
