@@ -21,6 +21,8 @@ pub enum Command {
     SetGlobal(Target),
     UpdateProvider(String),
     UpdateList(String),
+    /// Tells the rules which exits have no IPv6 now.
+    FollowIpv6,
 }
 
 /// A reload gives its warnings.

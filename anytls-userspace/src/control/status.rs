@@ -28,6 +28,13 @@ pub struct Status {
     pub process: Process,
     pub interfaces: Vec<Interface>,
     pub nodes: Vec<NodeStatus>,
+    #[serde(default)]
+    pub nodes_without_ipv6: Vec<String>,
+    #[serde(default)]
+    pub fake_addresses: usize,
+    /// Queries that should have got a fake address, and could not.
+    #[serde(default)]
+    pub fake_addresses_refused: u64,
     pub devices: Vec<DeviceStatus>,
     pub session_list: Vec<SessionStatus>,
     pub datapath: Option<datapath::Counters>,
@@ -73,6 +80,8 @@ impl View {
     pub(super) fn status(&self) -> Status {
         let pools = self.exits.pools();
         let datapath = self.datapath.as_deref();
+        let (fake_addresses, fake_addresses_refused) = self.router.fake.counts();
+        let without_ipv6 = self.exits.nodes_without_ipv6();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: self.started.elapsed().as_secs(),
@@ -83,6 +92,9 @@ impl View {
             open_flows: self.flows.count(),
             interfaces: datapath.map(Datapath::interfaces).unwrap_or_default(),
             nodes: self.exits.reports().into_iter().map(Into::into).collect(),
+            nodes_without_ipv6: without_ipv6.iter().map(ToString::to_string).collect(),
+            fake_addresses,
+            fake_addresses_refused,
             session_list: pools
                 .iter()
                 .flat_map(|pool| pool.sessions())

@@ -89,6 +89,7 @@ impl Gateway {
             }
             Command::UpdateList(name) => return self.update((Kind::List, name), reply),
             Command::Select { group, member } => self.select(group, member).await,
+            Command::FollowIpv6 => self.change(|_, _| Ok(Change::default())).await.map(drop),
             Command::SetMode(mode) => self.change_rules(move |it| Ok(it.with_mode(mode))).await,
             Command::SetGlobal(to) => self.change_rules(|it| Ok(it.with_global(to))).await,
         };
@@ -182,7 +183,7 @@ impl Gateway {
         let datapath = self.datapath.clone();
         let prepared = spawn_blocking(move || {
             let mut change = prepare(&exits, &router.rule_set())?;
-            let rule_set = change.switch_kernel(&router, datapath.as_deref())?;
+            let rule_set = change.switch_kernel(&router, &exits, datapath.as_deref())?;
             anyhow::Ok((rule_set, change))
         });
         let (rule_set, change) = prepared.await??;
@@ -208,6 +209,7 @@ impl Change {
     fn switch_kernel(
         &mut self,
         router: &Router,
+        exits: &Exits,
         datapath: Option<&Datapath>,
     ) -> Result<Arc<RuleSet>> {
         let current = router.rule_set();
@@ -215,12 +217,18 @@ impl Change {
             .exits
             .as_ref()
             .map_or(&current.shortcuts, |it| &it.shortcuts);
-        if self.rule_set.is_none() && *shortcuts == current.shortcuts {
+        let without_ipv6 = Arc::new(exits.without_ipv6());
+        if self.rule_set.is_none()
+            && *shortcuts == current.shortcuts
+            && without_ipv6 == current.without_ipv6
+        {
             return Ok(current);
         }
         let rule_set = self.rule_set.take();
         let rule_set = rule_set.as_ref().unwrap_or(&current);
-        let rule_set = Arc::new(rule_set.with_shortcuts(shortcuts.clone()));
+        let mut rule_set = rule_set.with_shortcuts(shortcuts.clone());
+        rule_set.without_ipv6 = without_ipv6;
+        let rule_set = Arc::new(rule_set);
         let prepared = router.prepare(&rule_set)?;
         match datapath.zip(self.config.as_ref()) {
             Some((datapath, config)) => datapath.apply(config, || prepared.switch())?,

@@ -28,6 +28,8 @@ const STATE_FILE: &str = "state.json";
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 /// The shortest time between two updates of the nodes' addresses in the kernel.
 const EXEMPTION_PAUSE: Duration = Duration::from_millis(100);
+/// A group moves to another node, and a finding ends, with no event to tell of it.
+const IPV6_RECHECK: Duration = Duration::from_secs(1);
 
 pub struct Gateway {
     pub config_path: PathBuf,
@@ -151,6 +153,7 @@ impl Gateway {
         self.services.spawn(self.dns.clone().tend());
         self.services.spawn(self.view.checks.clone().watch());
         self.services.spawn(self.names.clone().run());
+        self.services.spawn(follow_ipv6(self.view.clone()));
         self.services.spawn(control::publish(self.view.clone()));
         self.services
             .spawn(control::serve(control_socket, self.view.clone()));
@@ -177,6 +180,22 @@ impl Gateway {
             datapath.stop().await;
         }
         self.names.stop().await;
+    }
+}
+
+/// While a node has no IPv6, keeps the rules informed of the groups that lead to it.
+async fn follow_ipv6(view: Arc<View>) {
+    loop {
+        let now = view.exits.without_ipv6();
+        if now != *view.router.rule_set().without_ipv6 {
+            if let Err(refusal) = view.commands.run(Command::FollowIpv6).await {
+                warn!("cannot tell the kernel which nodes have no IPv6: {refusal}");
+            }
+        } else if now.is_empty() {
+            view.exits.ipv6_lost().await;
+            continue;
+        }
+        sleep(IPV6_RECHECK).await;
     }
 }
 

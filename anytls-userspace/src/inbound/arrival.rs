@@ -69,6 +69,7 @@ impl Inbound {
                 // QUIC shows itself only when sniffed, and is the one UDP that goes by name.
                 let enough = usize::from(flow.network == Network::Tcp);
                 (rule_set.has_name_rules() && rule_set.depends_on_name(flow))
+                    || (address.is_ipv6() && !rule_set.without_ipv6.is_empty())
                     || (self.settings().is_enhanced && self.router.count_names(address) > enough)
             }
         };
@@ -96,8 +97,7 @@ impl Inbound {
             }
             let is_only_hope = arrival.is_fake && !has_own_name;
             let replaces = is_only_hope || covering.is_some_and(|it| it.overrides(kind, flow.port));
-            // Devices also send words of their own, which no node could look up.
-            if !(replaces && name.contains('.') && is_host_name(&name)) {
+            if !(replaces && is_domain(&name)) {
                 arrival.metadata.name = Some(name);
                 return;
             }
@@ -127,4 +127,9 @@ impl Inbound {
     pub(super) fn known(&self, flow: &Metadata) -> Option<Arc<str>> {
         (flow.name.clone()).or_else(|| self.router.name_of(flow.address?))
     }
+}
+
+/// Whether a node could look a sniffed name up. Devices also send words of their own there.
+pub fn is_domain(name: &str) -> bool {
+    name.contains('.') && is_host_name(name)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::arrival::Arrival;
+use super::arrival::{Arrival, is_domain};
 use super::{Inbound, dns};
 use crate::config::Target;
 use crate::flow::{Error, Failure, Flow, InboundKind, Metadata};
@@ -47,17 +47,23 @@ impl Inbound {
         };
         let rule_set = self.router.rule_set();
         let decision = rule_set.decide(&named);
+        // A node without IPv6 finds the site's IPv4 address by itself.
+        let needs_name = arrival.has_real_address()
+            && flow.address.is_some_and(|it| it.is_ipv6())
+            && rule_set.without_ipv6.contains(decision.target.name());
+        let last_resort = (named.name.as_deref()).filter(|it| needs_name && is_domain(it));
+        let name_for_node = arrival.name_for_node.as_deref().or(last_resort);
         Choice {
             target: decision.target.clone(),
-            destination: self.destination(arrival, decision.target),
+            destination: self.destination(arrival, name_for_node, decision.target),
             rule: decision.rule.map(|index| (&rule_set.rules()[index]).into()),
             name: named.name,
         }
     }
 
-    fn destination(&self, arrival: &Arrival, target: &Target) -> Address {
+    fn destination(&self, arrival: &Arrival, name: Option<&str>, target: &Target) -> Address {
         let Metadata { address, port, .. } = arrival.metadata;
-        let chosen = arrival.name_for_node.as_deref().and_then(|name| {
+        let chosen = name.and_then(|name| {
             let is_for_node = || matches!(self.outbounds.resolve(target.clone()), Target::Proxy(_));
             match address {
                 // No node knows our `hosts`, and DIRECT has no use for a name once it has an address.

@@ -1,11 +1,13 @@
 //! The exits in force. A change is prepared aside, and then takes effect in one step.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tracing::warn;
 
 use super::context::Context;
 use super::group::Exit;
@@ -19,6 +21,7 @@ use super::resolver::NodeAddresses;
 use super::table::{ExitTable, Sources};
 use crate::anytls::{NodeReport, Pool, TlsConnector};
 use crate::config::{Config, Strategy, Target, quote};
+use crate::flow::Error;
 use crate::net::Resolver;
 use crate::route::Shortcuts;
 use crate::stats::Counters;
@@ -30,6 +33,7 @@ pub struct Exits {
     pub(super) pools: Pools,
     pub(super) addresses: Arc<NodeAddresses>,
     endpoints_changed: Arc<Notify>,
+    ipv6_lost: Notify,
 }
 
 /// A change that is ready for [`Exits::commit`]. Dropping it leaves all as it was.
@@ -57,6 +61,7 @@ impl Exits {
             pools: Pools::new(Box::new(connect), counters, endpoints_changed.clone()),
             addresses,
             endpoints_changed,
+            ipv6_lost: Notify::new(),
         }
     }
 
@@ -218,6 +223,40 @@ impl Exits {
     /// Completes when [`Self::endpoints`] may have changed. It serves one listener.
     pub async fn endpoints_changed(&self) {
         self.endpoints_changed.notified().await;
+    }
+
+    /// Takes the end of a TCP flow through a node.
+    pub(super) fn note_dial(&self, node: &NodeExit, to_ipv6: bool, error: Option<&Error>) {
+        if node.ipv6.lock().note(to_ipv6, error) {
+            let name = quote(&node.node.name);
+            warn!("node {name} has no IPv6: it is given names, or clients are made to use IPv4");
+            self.ipv6_lost.notify_one();
+        }
+    }
+
+    pub fn nodes_without_ipv6(&self) -> Vec<Arc<str>> {
+        let table = self.table();
+        let found = table.nodes().filter(|it| it.ipv6.lock().is_missing());
+        found.map(|it| it.node.name.clone()).collect()
+    }
+
+    /// Those nodes, and the groups that lead to one of them right now.
+    pub fn without_ipv6(&self) -> BTreeSet<Arc<str>> {
+        let mut names = BTreeSet::from_iter(self.nodes_without_ipv6());
+        if !names.is_empty() {
+            for group in &self.table().groups {
+                let end = Exit::Group(group.clone()).end(&self.context);
+                if matches!(end, Some(Exit::Node(node)) if node.ipv6.lock().is_missing()) {
+                    names.insert(group.config.name.clone());
+                }
+            }
+        }
+        names
+    }
+
+    /// Completes when a node has been found to have no IPv6. It serves one listener.
+    pub async fn ipv6_lost(&self) {
+        self.ipv6_lost.notified().await;
     }
 
     pub fn network_changed(&self) {

@@ -12,6 +12,7 @@ pub mod download;
 mod exits;
 mod group;
 mod health;
+mod ipv6;
 mod node;
 mod overview;
 mod pools;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::health::Health;
+use super::ipv6::Ipv6Record;
 use super::pools::Pools;
 use crate::anytls::{NodeReport, Pool};
 use crate::config::Node;
@@ -15,6 +16,7 @@ use crate::config::Node;
 pub struct NodeExit {
     pub node: Arc<Node>,
     pub health: Mutex<Health>,
+    pub(super) ipv6: Mutex<Ipv6Record>,
     slot: Mutex<PoolSlot>,
 }
 
@@ -49,6 +51,7 @@ impl NodeExit {
         Self {
             node,
             health: Mutex::default(),
+            ipv6: Mutex::default(),
             slot: Mutex::new(PoolSlot::Unused),
         }
     }

@@ -11,7 +11,7 @@ use super::node::NodeExit;
 use crate::anytls::{Patience, Pool};
 use crate::config::{Config, Target};
 use crate::flow::{Error, Failure, Flow};
-use crate::net::{DirectResolver, Resolver};
+use crate::net::{Address, DirectResolver, Resolver};
 use crate::stats::Counters;
 
 /// Nodes that get a brief try, before the best one gets the flow's full patience.
@@ -212,10 +212,17 @@ impl Outbounds {
             Exit::Node(node) => node.open(&self.exits.pools),
             Exit::Group(_) => None,
         };
-        match pool {
-            Some(pool) => pool.relay(flow, attempt.patience, affinity.source).await,
-            None => Err(Failure::undelivered(Error::Retired, flow)),
+        let (Some(pool), Exit::Node(node)) = (pool, &attempt.end) else {
+            return Err(Failure::undelivered(Error::Retired, flow));
+        };
+        let to_ipv6 = matches!(flow.destination(), Address::Ip(to) if to.is_ipv6());
+        let is_udp = flow.is_udp();
+        let outcome = pool.relay(flow, attempt.patience, affinity.source).await;
+        if !is_udp {
+            let error = outcome.as_ref().err().map(|failure| &failure.error);
+            self.exits.note_dial(node, to_ipv6, error);
         }
+        outcome
     }
 }
 

@@ -121,6 +121,9 @@ impl Router {
             Verdict::Proxy if matches!(exit, Target::Proxy(_)) => "the daemon relays it to a node",
             Verdict::Proxy if is_named => "the address also serves names with other verdicts",
             Verdict::Proxy => "no DNS answer has named the address, so the daemon sniffs a name",
+            Verdict::Reject if matches!(exit, Target::Proxy(_)) => {
+                "the node has no IPv6, so the kernel refuses it and the client tries IPv4"
+            }
             _ if by_name.target != decision.target => {
                 "the name is never seen, so its rule is missed: turn on `dns`"
             }

@@ -1,6 +1,6 @@
 //! One rule set, ready for questions. It never changes: a reload makes another.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::facts::{Fact, Facts, normal_name};
@@ -26,6 +26,8 @@ pub struct RuleSet {
     lists: Arc<Lists>,
     mode: Mode,
     pub shortcuts: Arc<Shortcuts>,
+    /// The nodes and groups that cannot dial an IPv6 address.
+    pub without_ipv6: Arc<BTreeSet<Arc<str>>>,
     has_name_rules: bool,
     has_device_rules: bool,
     sniffer: Option<Arc<Sniffer>>,
@@ -84,6 +86,7 @@ impl RuleSet {
             lists: loader.finish().into(),
             mode: Mode::Rule,
             shortcuts: Arc::default(),
+            without_ipv6: Arc::default(),
             has_name_rules,
             has_device_rules,
             sniffer,

@@ -1,6 +1,6 @@
 //! When a node is given a name in place of a real address: `redir-host`, `sniffer` and SOCKS5.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr};
 
 use xtask::lab::*;
@@ -134,4 +134,52 @@ fn socks_udp_to_a_name_reaches_the_node_as_that_name() {
         assert!(line.starts_with(seen.v4.to_string().as_bytes()), "{name}");
     }
     assert_eq!(names.heard("far.example"), []);
+}
+
+#[test]
+fn a_node_without_ipv6_is_given_names_and_its_other_clients_fall_back() {
+    let lab = Lab::new();
+    let (capable, _names) = (lab.server(), lab.name_server());
+    lab.origins.serve_tcp(Service::Http, 80);
+    for peer in Peer::ALL {
+        let server = lab.peer_server(peer);
+        // The servers share a host with the origins, and only the real ones use its own address.
+        lab.internet.nft(&format!(
+            "flush ruleset
+            table ip6 none {{ chain out {{
+                type filter hook output priority 0
+                ip6 saddr != {} ip6 daddr 2001:db8:f::/64 tcp flags == syn reject with icmpv6 no-route
+            }}; }}",
+            capable.address().v6
+        ));
+        let rest = format!(
+            "dns: {{enable: true, {}}}\nrules: ['MATCH,way']\n\
+            proxy-groups: [{{name: way, type: select, proxies: [node, capable]}}]",
+            nameserver()
+        );
+        let yaml = config(&[server.node(), capable.node().named("capable")], &rest);
+        let gateway = lab.gateway(&yaml);
+        gateway.cli(&["nodes", "select", "way", "node"]).unwrap();
+        let is_refused = || {
+            let connected = lab.lan.connect((ORIGIN_B.v6, 80));
+            connected.is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
+        };
+        for _ in 0..2 {
+            assert!(lab.lan.echo(ORIGIN_B.v6).is_err());
+        }
+        wait_until("the kernel to refuse IPv6", is_refused);
+        assert_eq!(gateway.status()["nodes_without_ipv6"][0], "node");
+        assert!(gateway.cli(&["status"]).unwrap().contains("No IPv6"));
+
+        gateway.reload(&yaml).unwrap();
+        let own_dns = format!("--resolve own.example:80:[{}],{}", ORIGIN_B.v6, ORIGIN_B.v4);
+        for arguments in [format!("{own_dns} own.example"), "-6 site.example".into()] {
+            let page = lab.lan.sh(&format!("curl -qsS --noproxy '*' {arguments}"));
+            assert!(page.starts_with("hello"), "{peer:?}");
+        }
+
+        gateway.cli(&["nodes", "select", "way", "capable"]).unwrap();
+        wait_until("IPv6 to pass", || lab.lan.echo(ORIGIN_B.v6).is_ok());
+        gateway.stop();
+    }
 }

@@ -86,6 +86,7 @@ impl Screen<'_> {
                 ),
             )
         }));
+        lines.extend(self.names());
         let close_wait = self
             .audit
             .map(|audit| format!("   CLOSE_WAIT {}", audit.close_wait));
@@ -105,6 +106,19 @@ impl Screen<'_> {
                 .flat_map(|audit| self.findings(audit)),
         );
         lines
+    }
+
+    /// Only what there is to say.
+    fn names(&self) -> impl Iterator<Item = String> {
+        let it = self.status;
+        let (known, refused) = (it.fake_addresses, it.fake_addresses_refused);
+        let fake = (known > 0 || refused > 0).then(|| {
+            let text = format!("{known} addresses   {refused} queries found no room");
+            labelled("Fake IP", &text)
+        });
+        let nodes = it.nodes_without_ipv6.join(", ");
+        let ipv6 = (!nodes.is_empty()).then(|| labelled("No IPv6", &Printable(&nodes).to_string()));
+        fake.into_iter().chain(ipv6)
     }
 
     fn lan(&self) -> Vec<String> {

@@ -1,5 +1,7 @@
 //! Turns a router into diagrams. What the facts settle is left out; the kernel tests the rest.
 
+use std::net::IpAddr;
+
 use anytls_common::flow::{TCP, UDP};
 use anytls_common::rules::{Field, MAX_NODES, Verdict, interface_tag};
 
@@ -29,7 +31,7 @@ pub fn unnamed(rule_set: &RuleSet, facts: &Facts<'_>) -> Result<Diagram, Error> 
 /// If the name is unknown, the daemon gets the flows whose verdict some name could change.
 pub fn named(rule_set: &RuleSet, facts: &Facts<'_>) -> Result<Diagram, Error> {
     let rules = if let Some(target) = rule_set.forced() {
-        leaf(rule_set.shortcut(target))
+        outcome(rule_set, target, facts)
     } else {
         let steps: Vec<_> = rule_set.candidates(facts).map(|(step, _)| step).collect();
         first_match(rule_set, &steps, facts)?
@@ -56,6 +58,11 @@ pub fn shared(each_name: impl Iterator<Item = Diagram>) -> Diagram {
 /// Equal for facts that [`named`] turns into the same diagram, and far cheaper to find.
 pub fn signature(rule_set: &RuleSet, facts: &Facts<'_>) -> Vec<(usize, Truth)> {
     let mut signature = Vec::new();
+    // What `outcome` asks.
+    if let (Fact::Absent | Fact::Unknown, Fact::Is(IpAddr::V6(_))) = (facts.name, facts.destination)
+    {
+        signature.push((usize::MAX, Truth::Yes));
+    }
     for (step, truth) in rule_set.candidates(facts) {
         let mut note = |truth| signature.push((step.rules.start, truth));
         note(truth);
@@ -73,7 +80,7 @@ fn first_match(rule_set: &RuleSet, steps: &[&Step], facts: &Facts<'_>) -> Result
         return Ok(Diagram::Leaf(MISS));
     };
     let diagram = if front.is_empty() {
-        let target = leaf(rule_set.shortcut(&step.target));
+        let target = outcome(rule_set, &step.target, facts);
         condition(&step.matcher, facts).and_then(|hits| hits.on(HIT, &target))
     } else {
         first_match(rule_set, front, facts)?.on(MISS, &first_match(rule_set, back, facts)?)
@@ -154,6 +161,21 @@ fn addresses(end: End, set: &AddressSet) -> Diagram {
 
 fn port(port: u16) -> Matcher {
     Matcher::Ports(End::Destination, [port..=port].into())
+}
+
+/// An exit without IPv6 can still be given a name. If there is none, a refusal makes the client
+/// fall back to IPv4, which it would not do once the daemon had accepted the flow.
+fn outcome(rule_set: &RuleSet, target: &Target, facts: &Facts<'_>) -> Diagram {
+    let target = rule_set.shortcut(target);
+    let (usual, refusal) = (leaf(target), leaf(&Target::Reject));
+    if !rule_set.without_ipv6.contains(target.name()) {
+        return usual;
+    }
+    match (facts.name, facts.destination) {
+        (Fact::Is(_), _) | (_, Fact::Is(IpAddr::V4(_))) => usual,
+        (_, Fact::Is(IpAddr::V6(_))) => refusal,
+        _ => Diagram::branch(Field::IsV4, refusal, usual),
+    }
 }
 
 fn leaf(target: &Target) -> Diagram {
