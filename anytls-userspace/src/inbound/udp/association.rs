@@ -3,6 +3,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Association {
     client: SocketAddr,
+    /// Datagrams for other peers than the first may have joined it.
+    is_shared: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -36,8 +39,6 @@ struct State {
     only_lookups: bool,
     /// By the current stream.
     was_read: bool,
-    /// Datagrams for other peers than the first have joined it.
-    is_shared: bool,
     ended: bool,
 }
 
@@ -54,13 +55,13 @@ impl Association {
         let queue = DatagramQueue::new(&counters.buffered_bytes);
         Self {
             client,
+            is_shared: AtomicBool::new(false),
             state: Mutex::new(State {
                 queue,
                 reader: None,
                 active: now,
                 only_lookups: true,
                 was_read: false,
-                is_shared: false,
                 ended: false,
             }),
         }
@@ -92,7 +93,7 @@ impl Association {
 
     /// Like [`Self::push`], for a peer that may be another than the first.
     pub fn join(&self, now: Instant, to: &Address, data: &[u8]) -> Pushed {
-        self.state.lock().is_shared = true;
+        self.is_shared.store(true, Relaxed);
         self.push(now, to, data)
     }
 
@@ -146,7 +147,7 @@ impl Association {
             let endpoint = self.endpoint(&arrival.asked, to, replies.clone(), counters);
             let flow = Flow::udp(listed.meter(endpoint, &[]), to.clone(), sharing);
             // New rules might give the other peers another exit than the first.
-            let may_reroute = || !self.state.lock().is_shared;
+            let may_reroute = || !self.is_shared.load(Relaxed);
             if let Err(failure) = inbound.relay(arrival, listed, flow, may_reroute).await {
                 debug!("udp {} -> {to} via {exit}: {}", self.client, failure.error);
                 if let Some(Flow::Udp(flow)) = failure.undelivered {
