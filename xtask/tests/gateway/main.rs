@@ -11,6 +11,7 @@ mod dns;
 mod dnsmasq;
 mod doctor;
 mod failure;
+mod fake_ip;
 mod groups;
 mod household;
 mod interfaces;
