@@ -70,7 +70,6 @@ impl Dns {
         self.service.as_ref().is_some_and(|it| it.is_enhanced)
     }
 
-    #[allow(dead_code, reason = "the resolver is about to use it")]
     pub fn fake_ip(&self) -> Option<&FakeIp> {
         self.service.as_ref()?.fake_ip.as_ref()
     }

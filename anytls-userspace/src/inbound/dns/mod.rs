@@ -21,8 +21,6 @@ use crate::flow::Endpoint;
 use crate::route;
 
 pub const PORT: u16 = 53;
-/// Queries that may wait for their answers, from all clients.
-pub const MAX_QUERIES: usize = 4096;
 const MAX_QUERY_BYTES: u16 = 4096;
 /// Queries that may wait for their answers on one connection.
 const MAX_PIPELINED: usize = 64;

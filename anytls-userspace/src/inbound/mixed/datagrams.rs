@@ -11,8 +11,8 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 
-use super::Connection;
-use super::socks::split_address;
+use super::address::split_address;
+use super::connection::Connection;
 use crate::flow::InboundKind;
 use crate::inbound::udp::{Replies, UdpFlows};
 use crate::net::Address;

@@ -15,7 +15,8 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 
-use super::{Connection, HANDSHAKE_LIMIT, destination};
+use super::address::destination;
+use super::connection::{Connection, HANDSHAKE_LIMIT};
 use crate::flow::{Error, InboundKind};
 use crate::inbound::client::ClientSocket;
 use crate::net::Address;

@@ -1,5 +1,7 @@
 //! `mixed-port`: SOCKS5 and HTTP proxying on one port, under the same rules as the LAN.
 
+mod address;
+mod connection;
 mod datagrams;
 mod http;
 mod socks;
@@ -11,21 +13,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ring::digest::{SHA256, digest};
 use socket2::{TcpKeepalive, Type};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info};
 
+use self::connection::{Connection, HANDSHAKE_LIMIT};
 use super::Inbound;
 use super::acceptor::{Accepted, Acceptor};
 use crate::config::Mixed;
-use crate::net::Address;
 use crate::net::listen::{Absent, bind, until_open};
 
-/// For a client to say where it wants to go.
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(15);
 const BACKLOG: i32 = 1024;
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_mins(1))
@@ -36,13 +35,6 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
 pub struct MixedPorts {
     config: Arc<Mutex<Arc<Mixed>>>,
     listeners: HashMap<SocketAddr, AbortOnDropHandle<()>>,
-}
-
-/// A connection to the port.
-struct Connection {
-    inbound: Arc<Inbound>,
-    config: Arc<Mixed>,
-    source: SocketAddr,
 }
 
 impl MixedPorts {
@@ -125,32 +117,5 @@ impl Connection {
                 "the client speaks neither SOCKS5 nor HTTP",
             )),
         }
-    }
-
-    fn needs_password(&self) -> bool {
-        self.config.needs_password(self.source.ip())
-    }
-
-    /// Takes `user:password`. Digests are compared, so that the time taken tells nothing.
-    fn knows(&self, credentials: &[u8]) -> bool {
-        let given = digest(&SHA256, credentials);
-        let mut known = self
-            .config
-            .users
-            .iter()
-            .map(|user| digest(&SHA256, user.expose().as_bytes()));
-        known.any(|user| user.as_ref() == given.as_ref())
-    }
-}
-
-/// A name or an address, as a client may give it.
-fn destination(host: &str, port: u16) -> Option<Address> {
-    let host = host
-        .trim_matches(['[', ']'])
-        .trim_end_matches('.')
-        .to_ascii_lowercase();
-    match Address::new(&host, port).filter(|_| host.bytes().all(|byte| byte.is_ascii_graphic()))? {
-        Address::Ip(address) => Some(Address::Ip((address.ip().to_canonical(), port).into())),
-        name @ Address::Name(..) => Some(name),
     }
 }

@@ -7,7 +7,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
-use super::{Connection, HANDSHAKE_LIMIT, datagrams, destination};
+use super::address::{address_length, split_address};
+use super::connection::{Connection, HANDSHAKE_LIMIT};
+use super::datagrams;
 use crate::flow::InboundKind;
 use crate::inbound::client::ClientSocket;
 use crate::net::Address;
@@ -109,52 +111,4 @@ async fn reply(stream: &mut TcpStream, code: u8, address: SocketAddr) -> io::Res
     let mut reply = vec![VERSION, code, 0];
     Address::Ip(address).encode(&mut reply);
     stream.write_all(&reply).await
-}
-
-/// With its type and port.
-fn address_length(input: &[u8]) -> Option<usize> {
-    match input {
-        [1, ..] => Some(1 + 4 + 2),
-        [3, length, ..] => Some(2 + usize::from(*length) + 2),
-        [4, ..] => Some(1 + 16 + 2),
-        _ => None,
-    }
-}
-
-/// The address at the front of `input`, and what follows it.
-pub fn split_address(input: &[u8]) -> Option<(Address, &[u8])> {
-    let (address, rest) = input.split_at_checked(address_length(input)?)?;
-    let (host, port) = address.split_last_chunk()?;
-    let port = u16::from_be_bytes(*port);
-    let ip = match host {
-        [1, ip @ ..] => IpAddr::from(<[u8; 4]>::try_from(ip).ok()?),
-        [4, ip @ ..] => IpAddr::from(<[u8; 16]>::try_from(ip).ok()?),
-        _ => return Some((destination(str::from_utf8(&host[2..]).ok()?, port)?, rest)),
-    };
-    Some((Address::Ip((ip.to_canonical(), port).into()), rest))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn addresses_come_back_whole_and_only_whole() {
-        for host in ["203.0.113.1", "2001:db8::1", "a.example", &"x".repeat(255)] {
-            let address = Address::new(host, 443).unwrap();
-            let mut bytes = Vec::new();
-            address.encode(&mut bytes);
-            assert!((0..bytes.len()).all(|cut| split_address(&bytes[..cut]).is_none()));
-            bytes.push(9);
-            assert_eq!(split_address(&bytes), Some((address, &[9][..])));
-        }
-        for bad in [
-            &b"\x03\x00\x00\x50"[..],
-            b"\x03\x02a\n\x00\x50",
-            b"\x03\x01\xff\x00\x50",
-            b"\x02abcdef",
-        ] {
-            assert_eq!(split_address(bad), None);
-        }
-    }
 }

@@ -18,7 +18,8 @@ use crate::dns::{Carrier, Entrance};
 use crate::flow::InboundKind;
 use crate::inbound::arrival::Arrival;
 use crate::inbound::choice::Choice;
-use crate::inbound::{Inbound, MAX_UDP_FLOWS, dns};
+use crate::inbound::state::MAX_UDP_FLOWS;
+use crate::inbound::{Inbound, dns};
 use crate::net::Address;
 use crate::sniff::Quic;
 
