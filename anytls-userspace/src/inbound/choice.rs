@@ -90,33 +90,23 @@ impl Inbound {
         self.flows.open(metadata, choice.rule, exit)
     }
 
-    /// Carries a flow until it ends. If a reload removes its exit before it has started, and
-    /// `may_reroute` agrees, the new rules choose another.
+    /// Carries a flow through the exit called `exit`, until it ends.
     pub(super) async fn relay(
         &self,
         arrival: &Arrival,
-        listed: &Listed,
+        exit: &str,
         flow: Flow,
-        may_reroute: impl FnOnce() -> bool,
     ) -> Result<(), Failure> {
         let affinity = Affinity {
             source: Some(arrival.metadata.source.ip()),
             name: arrival.metadata.name.as_deref(),
         };
-        let exit = &listed.record().exit;
-        match self.outbounds.relay(exit, flow, affinity, &*self.dns).await {
-            Err(Failure {
-                error: Error::NoExit,
-                undelivered: Some(flow),
-            }) if may_reroute() => {
-                let target = self.decide(arrival).target;
-                Box::pin(
-                    self.outbounds
-                        .relay(target.name(), flow, affinity, &*self.dns),
-                )
-                .await
-            }
-            outcome => outcome,
-        }
+        self.outbounds.relay(exit, flow, affinity, &*self.dns).await
+    }
+
+    /// Where the rules now send a flow that failed because a reload had removed `exit`.
+    pub(super) fn successor(&self, arrival: &Arrival, exit: &str, error: &Error) -> Option<Target> {
+        let target = (*error == Error::NoExit).then(|| self.decide(arrival).target);
+        target.filter(|it| it.name() != exit)
     }
 }

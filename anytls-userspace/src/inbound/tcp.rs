@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::acceptor::{Accepted, Acceptor};
+use super::arrival::Arrival;
 use super::client::{ClientSocket, FIRST_READ};
 use super::{Inbound, dns, sniffing};
 use crate::config::Network;
@@ -95,7 +96,7 @@ impl Inbound {
         let flow = Flow::tcp(listed.meter(client, &first), destination.clone(), first);
         let outcome = tokio::select! {
             biased;
-            outcome = self.relay(&arrival, &listed, flow, || true) => outcome,
+            outcome = self.relay_tcp(&arrival, &listed.record().exit, flow) => outcome,
             () = listed.closed() => return,
         };
         let exit = &listed.record().exit;
@@ -105,5 +106,33 @@ impl Inbound {
                 debug!("tcp {source} -> {destination} via {exit}: {error}");
             }
         }
+    }
+
+    /// If a reload removes the exit before the flow has started, the new rules choose another.
+    async fn relay_tcp(&self, arrival: &Arrival, exit: &str, flow: Flow) -> Result<(), Failure> {
+        // Boxed, so that the flows that need no second try hold no room for one.
+        let next = match self.relay(arrival, exit, flow).await {
+            Ok(()) => return Ok(()),
+            Err(failure) => Box::pin(self.reroute(arrival, exit.into(), failure)),
+        };
+        next.await
+    }
+
+    async fn reroute(
+        &self,
+        arrival: &Arrival,
+        mut exit: String,
+        mut failure: Failure,
+    ) -> Result<(), Failure> {
+        while let Some(target) = self.successor(arrival, &exit, &failure.error)
+            && let Some(flow) = failure.undelivered.take()
+        {
+            exit = target.name().into();
+            match self.relay(arrival, &exit, flow).await {
+                Ok(()) => return Ok(()),
+                Err(next) => failure = next,
+            }
+        }
+        Err(failure)
     }
 }

@@ -106,6 +106,37 @@ fn no_flow_fails_while_nodes_are_swapped() {
 }
 
 #[test]
+fn what_waits_for_an_exit_that_a_reload_removes_follows_the_new_rules() {
+    let lab = Lab::new();
+    let (old, new) = (lab.server(), lab.server());
+    old.set(|it| it.greetings = vec![Greeting::StallHandshake]);
+    let gateway = lab.gateway_to(old.node().named("old"));
+    let mut stream = lab.lan.connect((ORIGIN.v4, Service::Echo.port())).unwrap();
+    // One stream would have carried both, and the new rules part them.
+    let socket = lab.lan.udp_for(ORIGIN.v4);
+    for peer in [ORIGIN.v4, ORIGIN_B.v4] {
+        socket.send_to(b"?", (peer, Service::Peer.port())).unwrap();
+    }
+    wait_until("both flows to wait", || {
+        gateway.status()["nodes"][0]["waiting_flows"] == 2
+    });
+
+    let rules = format!("rules: ['IP-CIDR,{}/32,DIRECT', 'MATCH,new']", ORIGIN_B.v4);
+    let yaml = config(&[new.node().named("new")], &rules);
+    gateway.reload(&yaml).unwrap();
+    echo_on(&mut stream, 100).unwrap();
+    let mut seen = [(); 2].map(|()| {
+        let mut reply = [0; 100];
+        let (length, peer) = socket.recv_from(&mut reply).unwrap();
+        let line = str::from_utf8(&reply[..length]).unwrap();
+        (peer.ip(), line.split(':').next().unwrap().parse().unwrap())
+    });
+    seen.sort();
+    assert_eq!(seen, [(ORIGIN.v4, new.address().v4), (ORIGIN_B.v4, WAN.v4)]);
+    assert_eq!(gateway.stat("udp_dropped"), 0);
+}
+
+#[test]
 fn sigterm_waits_for_no_flow_and_no_server() {
     let (lab, server, gateway) = tunnel();
     let _idle = lab.lan.echo(ORIGIN.v4).unwrap();

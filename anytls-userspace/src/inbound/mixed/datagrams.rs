@@ -34,7 +34,8 @@ pub async fn serve(
 ) -> io::Result<()> {
     let socket = Arc::new(socket);
     let replier = Replier(socket.clone());
-    let mut flows = UdpFlows::new(connection.inbound.clone(), InboundKind::Socks, replier);
+    let (mut flows, mut unsent) =
+        UdpFlows::new(connection.inbound.clone(), InboundKind::Socks, replier);
     let mut sweeps = tokio::time::interval(SWEEP);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut ignored = [0; 64];
@@ -43,6 +44,7 @@ pub async fn serve(
         tokio::select! {
             _ = sweeps.tick() => flows.sweep(),
             () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => flows.release_due(),
+            Some(unsent) = unsent.recv() => flows.reroute(unsent),
             read = control.read(&mut ignored) => if read? == 0 {
                 return Ok(());
             },

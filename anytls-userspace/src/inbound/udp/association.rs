@@ -3,7 +3,6 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -13,7 +12,7 @@ use tracing::debug;
 
 use super::replies::Replies;
 use crate::config::Target;
-use crate::flow::{Datagram, DatagramEndpoint, DatagramQueue, Flow, Sharing};
+use crate::flow::{Datagram, DatagramEndpoint, DatagramQueue, Flow, Sharing, UdpFlow};
 use crate::flows::Listed;
 use crate::inbound::Inbound;
 use crate::inbound::arrival::Arrival;
@@ -26,8 +25,6 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Association {
     client: SocketAddr,
-    /// Datagrams for other peers than the first may have joined it.
-    is_shared: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -40,6 +37,14 @@ struct State {
     /// By the current stream.
     was_read: bool,
     ended: bool,
+}
+
+/// Datagrams that were waiting for an exit when a reload removed it. The new rules may send each
+/// peer's to a different exit, so they go back to the table of flows.
+pub struct Unsent {
+    pub client: SocketAddr,
+    /// Oldest first, each with its destination as the client knows it.
+    pub datagrams: Vec<(Address, Box<[u8]>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +60,6 @@ impl Association {
         let queue = DatagramQueue::new(&counters.buffered_bytes);
         Self {
             client,
-            is_shared: AtomicBool::new(false),
             state: Mutex::new(State {
                 queue,
                 reader: None,
@@ -91,12 +95,6 @@ impl Association {
         }
     }
 
-    /// Like [`Self::push`], for a peer that may be another than the first.
-    pub fn join(&self, now: Instant, to: &Address, data: &[u8]) -> Pushed {
-        self.is_shared.store(true, Relaxed);
-        self.push(now, to, data)
-    }
-
     pub fn has_ended(&self) -> bool {
         self.state.lock().ended
     }
@@ -108,7 +106,7 @@ impl Association {
         mut arrival: Arrival,
         choice: Option<Choice>,
         replies: impl Replies,
-    ) {
+    ) -> Option<Unsent> {
         let _end = EndOnDrop {
             association: &self,
             counters: &inbound.counters,
@@ -118,14 +116,15 @@ impl Association {
         }
         let choice = choice.unwrap_or_else(|| inbound.decide(&arrival));
         if inbound.outbounds.resolve(choice.target.clone()) == Target::Reject {
-            return replies.refuse(&arrival.asked, self.client, 0);
+            replies.refuse(&arrival.asked, self.client, 0);
+            return None;
         }
         let to = choice.destination.clone();
         let listed = inbound.list(&arrival, choice);
         tokio::select! {
-            () = self.carry(inbound, &arrival, &listed, &to, replies) => {}
-            () = listed.closed() => {}
-            () = self.expire(inbound.settings().udp_timeout) => {}
+            unsent = self.carry(inbound, &arrival, &listed, &to, replies) => unsent,
+            () = listed.closed() => None,
+            () = self.expire(inbound.settings().udp_timeout) => None,
         }
     }
 
@@ -136,7 +135,7 @@ impl Association {
         listed: &Listed,
         to: &Address,
         replies: impl Replies,
-    ) {
+    ) -> Option<Unsent> {
         let (counters, exit) = (&inbound.counters, &listed.record().exit);
         loop {
             let sharing = if self.state.lock().only_lookups {
@@ -146,12 +145,14 @@ impl Association {
             };
             let endpoint = self.endpoint(&arrival.asked, to, replies.clone(), counters);
             let flow = Flow::udp(listed.meter(endpoint, &[]), to.clone(), sharing);
-            // New rules might give the other peers another exit than the first.
-            let may_reroute = || !self.is_shared.load(Relaxed);
-            if let Err(failure) = inbound.relay(arrival, listed, flow, may_reroute).await {
+            if let Err(failure) = inbound.relay(arrival, exit, flow).await {
                 debug!("udp {} -> {to} via {exit}: {}", self.client, failure.error);
                 if let Some(Flow::Udp(flow)) = failure.undelivered {
-                    return counters.udp_dropped.add(flow.first.len());
+                    if inbound.successor(arrival, exit, &failure.error).is_some() {
+                        return Some(self.give_back(flow, &arrival.asked));
+                    }
+                    counters.udp_dropped.add(flow.first.len());
+                    return None;
                 }
             }
             // Servers end idle streams, and datagrams that came meanwhile take a new one.
@@ -159,12 +160,33 @@ impl Association {
             // An exit that took nothing, as REJECT does, would take nothing the next time either.
             if state.queue.is_empty() || !std::mem::take(&mut state.was_read) {
                 state.ended = true;
-                return;
+                return None;
             }
         }
     }
 
-    /// For an exit that is given `to` where the client has `asked`.
+    /// Ends the association, and takes what `flow` and the queue still hold.
+    fn give_back(&self, mut flow: UdpFlow, asked: &Address) -> Unsent {
+        let has_many_peers = flow.destination == *asked;
+        let mut datagrams = Vec::new();
+        let mut keep = |Datagram { peer, data }: Datagram<'_>| {
+            let peer = peer.filter(|_| has_many_peers);
+            datagrams.push((peer.map_or_else(|| asked.clone(), Address::Ip), data.into()));
+        };
+        flow.take_first(&mut keep);
+        let mut state = self.state.lock();
+        state.ended = true;
+        state.queue.take(|datagram| {
+            keep(datagram);
+            true
+        });
+        Unsent {
+            client: self.client,
+            datagrams,
+        }
+    }
+
+    /// The local end of a flow that the client sent to `asked`, and whose exit is given `to`.
     pub fn endpoint<R: Replies>(
         self: &Arc<Self>,
         asked: &Address,

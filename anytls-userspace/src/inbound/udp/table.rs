@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, MissedTickBehavior, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
-use super::association::{Association, Pushed};
+use super::association::{Association, Pushed, Unsent};
 use super::held::{Held, Opening, Pair};
 use super::replies::Replies;
 use crate::config::{Network, SniffKind, Target};
@@ -32,7 +33,7 @@ const MAX_SNIFFED_ROUTES: usize = 4096;
 const SWEEP: Duration = Duration::from_secs(10);
 
 pub async fn serve(inbound: Arc<Inbound>, mut ingress: UdpIngress, replier: Replier) {
-    let mut flows = UdpFlows::new(inbound, InboundKind::Lan, replier);
+    let (mut flows, mut unsent) = UdpFlows::new(inbound, InboundKind::Lan, replier);
     let mut sweeps = tokio::time::interval(SWEEP);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -41,6 +42,7 @@ pub async fn serve(inbound: Arc<Inbound>, mut ingress: UdpIngress, replier: Repl
             biased;
             _ = sweeps.tick() => flows.sweep(),
             () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => flows.release_due(),
+            Some(unsent) = unsent.recv() => flows.reroute(unsent),
             received = ingress.recv(|client, to, data| flows.forward(*now.get_or_insert_with(Instant::now), client, Address::Ip(to), data)) => {
                 if let Err(error) = received {
                     warn!("cannot receive UDP: {error}");
@@ -59,6 +61,8 @@ pub struct UdpFlows<R> {
     routes: HashMap<Pair, Route>,
     held: Held,
     associations: HashMap<Key, Arc<Association>>,
+    /// Takes at most one message from each association.
+    unsent: UnboundedSender<Unsent>,
     dropped: CancellationToken,
 }
 
@@ -97,15 +101,32 @@ enum Peers {
 }
 
 impl<R: Replies> UdpFlows<R> {
-    pub fn new(inbound: Arc<Inbound>, inbound_kind: InboundKind, replies: R) -> Self {
-        Self {
+    /// What the receiver brings is for [`Self::reroute`].
+    pub fn new(
+        inbound: Arc<Inbound>,
+        inbound_kind: InboundKind,
+        replies: R,
+    ) -> (Self, UnboundedReceiver<Unsent>) {
+        let (unsent, receiver) = unbounded_channel();
+        let flows = Self {
             inbound,
             inbound_kind,
             replies,
             routes: HashMap::new(),
             held: Held::default(),
             associations: HashMap::new(),
+            unsent,
             dropped: CancellationToken::new(),
+        };
+        (flows, receiver)
+    }
+
+    pub fn reroute(&mut self, Unsent { client, datagrams }: Unsent) {
+        let now = Instant::now();
+        for (to, data) in datagrams {
+            let pair = (client, to);
+            let sniffed = self.routes.get(&pair).and_then(|it| it.sniffed.clone());
+            self.route(now, pair, sniffed, None, &data);
         }
     }
 
@@ -243,7 +264,7 @@ impl<R: Replies> UdpFlows<R> {
             oversize: data.len() > SERVER_LIMIT,
         };
         let open = self.associations.get(&key);
-        let joined = open.map(|open| (open.clone(), open.join(now, &arrival.asked, data)));
+        let joined = open.map(|open| (open.clone(), open.push(now, &arrival.asked, data)));
         let joined = joined.filter(|(_, pushed)| *pushed != Pushed::Ended);
         let joined = joined.or_else(|| self.start(now, key, arrival, choice, data));
         if !matches!(joined, Some((_, Pushed::Queued))) {
@@ -274,11 +295,14 @@ impl<R: Replies> UdpFlows<R> {
         // Queued before its task exists, the first datagram cannot be missed.
         let pushed = association.push(now, &arrival.asked, data);
         let (running, replies) = (association.clone(), self.replies.clone());
-        let dropped = self.dropped.clone();
+        let (dropped, table) = (self.dropped.clone(), self.unsent.clone());
         self.inbound.spawn(async move {
             let _held = (permit, inbound.counters.udp_flows.hold(1));
             tokio::select! {
-                () = running.run(&inbound, arrival, choice, replies) => {}
+                unsent = running.run(&inbound, arrival, choice, replies) => if let Some(unsent) = unsent {
+                    // This fails only if the listener has closed.
+                    let _ = table.send(unsent);
+                },
                 () = dropped.cancelled() => {}
             }
         });
