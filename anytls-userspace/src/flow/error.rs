@@ -75,6 +75,18 @@ impl Error {
         )
     }
 
+    /// Whether a node has failed a flow without reaching its destination's host. A host that
+    /// refuses a connection has been reached.
+    pub fn is_unreached(&self) -> bool {
+        matches!(self, Self::Refused(why) if !why.to_lowercase().contains("connection refused"))
+    }
+
+    /// Whether a server has said why it could not connect. Some just end the stream, which they
+    /// also do when the destination has taken a request and hung up.
+    pub fn is_failed_dial(&self) -> bool {
+        matches!(self, Self::Refused(why) if why != Self::NO_REASON)
+    }
+
     /// The label under which metrics count it.
     pub fn cause(&self) -> &'static str {
         match self {
@@ -104,6 +116,9 @@ impl Error {
             Self::NoNode => "no_node",
         }
     }
+
+    /// In [`Self::Refused`], for a server that has only ended the stream.
+    pub const NO_REASON: &str = "it gave no reason";
 }
 
 impl From<io::Error> for Error {

@@ -46,7 +46,7 @@ impl Inbound {
         if let Some(fake) = fake {
             metadata.name = self.router.fake.name(fake);
         }
-        // Most UDP needs one socket at the node for all its peers, which takes their addresses.
+        // UDP keeps its address, so that all of a client socket's peers share one at the node.
         let answered = (metadata.address)
             .filter(|_| network == Network::Tcp && self.settings().is_enhanced)
             .and_then(|address| self.router.name_of(address));
@@ -66,9 +66,11 @@ impl Inbound {
             // A reboot may have given the address to another name than the client knows it by.
             None => arrival.is_fake && (flow.name.is_none() || is_web),
             Some(address) => {
-                // QUIC shows itself only when sniffed, and is the one UDP that goes by name.
+                // TCP needs its hello only to choose among several names. UDP goes by name only if
+                // it is QUIC, which takes sniffing to tell.
                 let enough = usize::from(flow.network == Network::Tcp);
                 (rule_set.has_name_rules() && rule_set.depends_on_name(flow))
+                    || self.was_unreached(arrival)
                     || (address.is_ipv6() && !rule_set.without_ipv6.is_empty())
                     || (self.settings().is_enhanced && self.router.count_names(address) > enough)
             }
@@ -79,7 +81,7 @@ impl Inbound {
 
     pub(super) fn take_sniffed(&self, arrival: &mut Arrival, name: Arc<str>, kind: SniffKind) {
         let (flow, rule_set) = (&arrival.metadata, self.router.rule_set());
-        // Our own answer vouches for these, whatever the `sniffer` section says.
+        // A name that we answered with this very address counts whatever `sniffer` says.
         let was_answered = match &arrival.asked {
             Address::Ip(to) if arrival.is_fake => self.router.fake.could_stand_for(to.ip(), &name),
             Address::Ip(to) => self.settings().is_enhanced && self.router.has_name(to.ip(), &name),
@@ -95,8 +97,9 @@ impl Inbound {
             {
                 return;
             }
-            let is_only_hope = arrival.is_fake && !has_own_name;
-            let replaces = is_only_hope || covering.is_some_and(|it| it.overrides(kind, flow.port));
+            let leads_nowhere = (arrival.is_fake && !has_own_name) || self.was_unreached(arrival);
+            let replaces =
+                leads_nowhere || covering.is_some_and(|it| it.overrides(kind, flow.port));
             if !(replaces && is_domain(&name)) {
                 arrival.metadata.name = Some(name);
                 return;
@@ -104,6 +107,21 @@ impl Inbound {
         }
         arrival.name_for_node = Some(name.clone());
         arrival.metadata.name = Some(name);
+    }
+
+    /// Whether a node that cannot reach the flow's address may be given its sniffed name instead.
+    /// A file with a `sniffer` section has said itself where names replace addresses.
+    pub(super) fn may_retry_by_name(&self, arrival: &Arrival) -> bool {
+        matches!(arrival.metadata.port, 80 | 443)
+            && arrival.metadata.inbound_kind == InboundKind::Lan
+            && arrival.has_real_address()
+            && arrival.name_for_node.is_none()
+            && self.router.rule_set().sniffer().is_none()
+    }
+
+    fn was_unreached(&self, arrival: &Arrival) -> bool {
+        self.may_retry_by_name(arrival)
+            && (arrival.metadata.address).is_some_and(|it| self.unreached.contains(it))
     }
 
     /// Whether [`Self::look_up`] must come before the rules.

@@ -7,6 +7,7 @@ mod client;
 mod dns;
 mod lan;
 mod mixed;
+mod retry;
 mod sniffing;
 mod state;
 #[cfg(test)]

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::retry::Unreached;
 use crate::config::{Config, KeepAlive};
 use crate::datapath::Datapath;
 use crate::dns::Dns;
@@ -31,6 +32,7 @@ pub struct Inbound {
     pub(super) dns: Arc<Dns>,
     pub(super) outbounds: Arc<Outbounds>,
     pub(super) router: Arc<Router>,
+    pub(super) unreached: Unreached,
     settings: Mutex<Settings>,
     pub(super) tcp_admission: Admission,
     pub(super) udp_admission: Admission,
@@ -73,6 +75,7 @@ impl Inbound {
             dns,
             outbounds,
             router,
+            unreached: Unreached::default(),
             settings: Mutex::new(Settings::of(config)),
             tcp_admission: Admission::new(tcp_flow_limit()),
             udp_admission: Admission::new(MAX_UDP_FLOWS),

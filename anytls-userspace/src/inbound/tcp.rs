@@ -9,16 +9,21 @@ use tokio::time::timeout;
 use tracing::debug;
 
 use super::acceptor::{Accepted, Acceptor};
-use super::arrival::Arrival;
+use super::arrival::{Arrival, is_domain};
 use super::client::{ClientSocket, FIRST_READ};
+use super::retry::Returnable;
 use super::{Inbound, dns, sniffing};
 use crate::config::Network;
 use crate::flow::{Endpoint, Failure, Flow, InboundKind};
 use crate::net::Address;
+use crate::sniff;
 
 /// A client's first bytes follow its handshake closely, and are worth this wait: they share one
 /// write with the stream's opening. A server that speaks first is heard that much later.
 const FIRST_WAIT: Duration = Duration::from_millis(1);
+/// Some servers end a stream alike when a site hangs up and when a dial times out. Only the latter
+/// takes this long.
+const SLOW_FAILURE: Duration = Duration::from_secs(2);
 
 pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
     loop {
@@ -90,22 +95,50 @@ impl Inbound {
         if self.needs_lookup(&arrival) {
             Box::pin(self.look_up(&mut arrival)).await;
         }
-        let choice = self.decide(&arrival);
-        let destination = choice.destination.clone();
-        let listed = self.list(&arrival, choice);
-        let flow = Flow::tcp(listed.meter(client, &first), destination.clone(), first);
-        let outcome = tokio::select! {
-            biased;
-            outcome = self.relay_tcp(&arrival, &listed.record().exit, flow) => outcome,
-            () = listed.closed() => return,
-        };
-        let exit = &listed.record().exit;
-        match outcome {
-            Ok(()) => debug!("tcp {source} -> {destination} via {exit}: closed"),
-            Err(Failure { error, .. }) => {
-                debug!("tcp {source} -> {destination} via {exit}: {error}");
+        loop {
+            let choice = self.decide(&arrival);
+            let destination = choice.destination.clone();
+            let mut endpoint = Returnable::new(client);
+            let returned = (destination == arrival.asked && self.may_retry_by_name(&arrival))
+                .then(|| endpoint.ask_back(&first));
+            let listed = self.list(&arrival, choice);
+            let exit = &listed.record().exit;
+            let flow = Flow::tcp(listed.meter(endpoint, &first), destination.clone(), first);
+            let outcome = tokio::select! {
+                biased;
+                outcome = self.relay_tcp(&arrival, exit, flow) => outcome.map_err(|it| it.error),
+                () = listed.closed() => return,
+            };
+            let Err(error) = outcome else {
+                return debug!("tcp {source} -> {destination} via {exit}: closed");
+            };
+            debug!("tcp {source} -> {destination} via {exit}: {error}");
+            let is_slow = listed.record().opened.elapsed() >= SLOW_FAILURE;
+            let is_unreached = error.is_unreached() && (error.is_failed_dial() || is_slow);
+            let Some(returned) = returned.filter(|_| is_unreached) else {
+                return;
+            };
+            let Ok(unanswered) = returned.await else {
+                return;
+            };
+            (client, first) = unanswered;
+            let is_safe_twice = error.is_failed_dial() || client.is_repeatable(&first);
+            if !(self.switch_to_name(&mut arrival, &first) && is_safe_twice) {
+                return;
             }
         }
+    }
+
+    /// Has this flow, and the next ones to its address, go by name. Returns whether it has one.
+    fn switch_to_name(&self, arrival: &mut Arrival, first: &[u8]) -> bool {
+        let name = sniff::stream(first).ok().filter(|name| is_domain(name));
+        let Some((name, address)) = name.zip(arrival.metadata.address) else {
+            return false;
+        };
+        self.unreached.insert(address);
+        arrival.metadata.name = Some(name.clone());
+        arrival.name_for_node = Some(name);
+        true
     }
 
     /// If a reload removes the exit before the flow has started, the new rules choose another.

@@ -33,8 +33,7 @@ impl Ipv6Record {
     pub fn note(&mut self, to_ipv6: bool, error: Option<&Error>) -> bool {
         let has_reached = match error {
             None => true,
-            // Only a host that has been reached can refuse.
-            Some(Error::Refused(reason)) => reason.to_lowercase().contains("connection refused"),
+            Some(error @ Error::Refused(_)) => !error.is_unreached(),
             Some(_) => return false,
         };
         if !to_ipv6 {

@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
 
 use xtask::lab::*;
 
@@ -182,4 +183,68 @@ fn a_node_without_ipv6_is_given_names_and_its_other_clients_fall_back() {
         wait_until("IPv6 to pass", || lab.lan.echo(ORIGIN_B.v6).is_ok());
         gateway.stop();
     }
+}
+
+#[test]
+fn a_file_without_dns_opens_a_blocked_site_at_the_second_try() {
+    let home = Household::new();
+    let node = "anytls://password@node.example.com:443#node";
+    let rules = "rules: ['DOMAIN-SUFFIX,home.example,DIRECT', 'MATCH,node']";
+    let _gateway = home.start_gateway(&format!(
+        "lan: {{interfaces: [{LAN_INTERFACE}]}}\nproxies: ['{node}']\n{rules}"
+    ));
+    for family in ["-6", "-4"] {
+        assert_eq!(home.curl(BLOCKED_SITE, &[family]).unwrap(), NODE_ADDRESS.v4);
+    }
+    // The node is not sent to the false address again, for any name.
+    let dropped = home.censored_packets();
+    let _other = home.blocked_site("news.example");
+    assert_eq!(home.curl("news.example", &["-4"]).unwrap(), NODE_ADDRESS.v4);
+    assert!(dropped > 0 && home.censored_packets() == dropped);
+}
+
+#[test]
+fn a_second_try_by_name_repeats_no_request_and_overrides_no_answering_host() {
+    let lab = Lab::new();
+    let (server, _names) = (lab.server(), lab.name_server());
+    lab.origins.serve_tcp(Service::Echo, 80);
+    lab.internet.nft(&format!(
+        "table ip holes {{ chain out {{
+            type filter hook output priority 0
+            ip daddr {}/30 reject with icmp host-unreachable
+            ip daddr {} tcp dport 80 reject with tcp reset
+        }}; }}",
+        far(96).v4,
+        ORIGIN_B.v4
+    ));
+    let gateway = lab.gateway_to(server.node());
+    let request = get("a.example");
+    let is_served = |to: Dual, request: &[u8]| {
+        let mut stream = lab.lan.connect((to.v4, 80)).unwrap();
+        stream.write_all(request).unwrap();
+        let mut echo = vec![0; request.len()];
+        let read = stream.read_exact(&mut echo).map_err(|it| it.kind());
+        assert!(
+            read == Err(ErrorKind::ConnectionReset) || echo == request,
+            "{to:?}: {read:?}"
+        );
+        read.is_ok()
+    };
+    assert!(is_served(far(96), &request));
+    assert!(!is_served(far(97), &get("gadget")));
+    // This host is there, and refuses.
+    assert!(!is_served(ORIGIN_B, &request));
+
+    // This server does not say whether it has dialled, so only the client may ask again.
+    let old = lab.server();
+    old.set(|it| it.version = 1);
+    gateway.reload(&config(&[old.node()], "")).unwrap();
+    old.set(|it| it.slow_ports = [(80, Duration::from_secs(2))].into());
+    assert!(!is_served(far(98), &request));
+    old.set(|it| it.slow_ports.clear());
+    assert!(is_served(far(98), &request));
+
+    let sniffer = "sniffer: {enable: true, sniff: {HTTP: }}";
+    gateway.reload(&config(&[server.node()], sniffer)).unwrap();
+    assert!(!is_served(far(96), &request));
 }

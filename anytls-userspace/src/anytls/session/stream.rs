@@ -409,7 +409,7 @@ impl Stream {
             && now - self.opened < DIAL_LIMIT
             && self.uploaded <= UNDIALLED_UPLOAD;
         if looks_undialled && !reports_failed_dials() {
-            self.end(End::Failed(Error::Refused("it gave no reason".into())));
+            self.end(End::Failed(Error::Refused(Error::NO_REASON.into())));
         }
         self.end(End::ByServer);
     }
