@@ -141,6 +141,12 @@ impl Gateway {
             self.inbound.serve_lan(listeners)?;
             self.services
                 .spawn(exempt_nodes(self.exits.clone(), datapath.clone()));
+            let counted = datapath.clone();
+            self.services
+                .spawn(self.dns.clone().watch_coverage(move || {
+                    let counters = counted.counters().unwrap_or_default();
+                    counters.direct_flows + counters.proxied_flows
+                }));
             let mut changes = datapath.network_changes();
             let (exits, refresher) = (self.exits.clone(), self.refresher.clone());
             self.services.spawn(async move {

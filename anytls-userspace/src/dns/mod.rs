@@ -8,6 +8,7 @@ mod bootstrap;
 mod cache;
 #[cfg(any(test, fuzzing))]
 pub mod checks;
+mod coverage;
 mod framing;
 mod host;
 mod inquiry;
@@ -22,6 +23,7 @@ mod tests;
 mod upstream;
 
 pub use bootstrap::Bootstrap;
+pub use coverage::Blindness;
 pub use framing::{framed, read_framed};
 pub use inquiry::Entrance;
 pub use message::{Carrier, Query, refusal};

@@ -3,16 +3,19 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use domain::base::iana::Rcode;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
+use tracing::{info, warn};
 
 use super::aliases::Aliases;
 use super::bootstrap::{Bootstrap, both_families};
 use super::cache::Cache;
+use super::coverage::{Arrivals, Blindness};
 use super::inquiry::{Entrance, Inquiry};
 use super::message::{Carrier, Query, Question};
 use super::service::Service;
@@ -25,6 +28,7 @@ use crate::route::Asker;
 use crate::stats::Total;
 
 const SWEEP: Duration = Duration::from_secs(10);
+const COVERAGE_PERIOD: Duration = Duration::from_secs(3);
 
 pub struct Dns {
     bootstrap: Arc<Bootstrap>,
@@ -33,6 +37,7 @@ pub struct Dns {
     service: Mutex<Option<Arc<Service>>>,
     aliases: Aliases,
     totals: Totals,
+    is_bypassed: AtomicBool,
 }
 
 /// What the daemon wants a name's addresses for.
@@ -58,6 +63,9 @@ pub struct Report {
     pub failures: u64,
     pub cache_entries: usize,
     pub cache_limit: usize,
+    /// The LAN has opened many flows, and no query has come.
+    #[serde(default)]
+    pub bypassed: bool,
 }
 
 impl Dns {
@@ -68,6 +76,7 @@ impl Dns {
             aliases: Aliases::default(),
             service: Mutex::default(),
             totals: Totals::default(),
+            is_bypassed: AtomicBool::new(false),
         });
         dns.apply(config);
         dns
@@ -174,6 +183,7 @@ impl Dns {
             failures: self.totals.failures.get(),
             cache_entries: cache.len(),
             cache_limit: cache.limit(),
+            bypassed: self.is_bypassed.load(Relaxed),
         })
     }
 
@@ -193,6 +203,36 @@ impl Dns {
                 service.cache.lock().sweep();
             }
         }
+    }
+
+    /// Warns when the LAN's flows will have no names, for as long as the daemon runs.
+    pub async fn watch_coverage(self: Arc<Self>, count_lan_flows: impl Fn() -> u64) {
+        let (mut arrivals, mut reported) = (Arrivals::default(), None);
+        loop {
+            let found = self.blindness(&mut arrivals, &count_lan_flows);
+            self.is_bypassed
+                .store(found == Some(Blindness::NoQueries), Relaxed);
+            match (std::mem::replace(&mut reported, found), found) {
+                (before, Some(it)) if before != found => warn!("{it}; {}", it.remedy()),
+                (Some(Blindness::NoQueries), None) => info!("the lack of DNS queries is over"),
+                _ => {}
+            }
+            tokio::time::sleep(COVERAGE_PERIOD).await;
+        }
+    }
+
+    fn blindness(
+        &self,
+        arrivals: &mut Arrivals,
+        count_lan_flows: impl Fn() -> u64,
+    ) -> Option<Blindness> {
+        let service = self.service();
+        let queries = service.is_some().then(|| self.totals.queries.get());
+        if arrivals.are_missing(queries, count_lan_flows) {
+            return Some(Blindness::NoQueries);
+        }
+        let config = service.as_ref().map(|it| &it.config);
+        Blindness::expected(config, &self.bootstrap.router.rule_set())
     }
 
     fn service(&self) -> Option<Arc<Service>> {

@@ -8,6 +8,7 @@ use crate::cli::devices;
 use crate::cli::layout::{self, Cell, Column, age, bytes, count};
 use crate::control::{Audit, NodeStatus, Status};
 use crate::datapath::Interface;
+use crate::dns::Blindness;
 use crate::outbound::NodeState;
 use crate::stats::Rate;
 use crate::text::Printable;
@@ -118,7 +119,9 @@ impl Screen<'_> {
         });
         let nodes = it.nodes_without_ipv6.join(", ");
         let ipv6 = (!nodes.is_empty()).then(|| labelled("No IPv6", &Printable(&nodes).to_string()));
-        fake.into_iter().chain(ipv6)
+        let bypassed = (it.dns.filter(|dns| dns.bypassed))
+            .map(|_| labelled("No DNS", &Blindness::NoQueries.to_string()));
+        [bypassed, fake, ipv6].into_iter().flatten()
     }
 
     fn lan(&self) -> Vec<String> {
