@@ -1,6 +1,7 @@
 //! `anytls-gateway doctor`: checks the system and then each node, with a remedy for each failure.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -10,8 +11,9 @@ use clap::Args;
 use serde::Serialize;
 use tokio::sync::Semaphore;
 
-use super::ConfigFile;
+use super::{ConfigFile, lists};
 use crate::config::Node;
+use crate::control::ListStatus;
 use crate::daemon::Setup;
 use crate::datapath::{self, Problem};
 use crate::dns::Bootstrap;
@@ -81,7 +83,7 @@ impl Check {
     }
 }
 
-pub fn run(out: &mut impl Write, options: &Options) -> Result<ExitCode> {
+pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
@@ -101,11 +103,12 @@ pub fn run(out: &mut impl Write, options: &Options) -> Result<ExitCode> {
     let mut resolver: Arc<dyn Resolver> = Arc::new(SystemResolver);
     let mut nodes = Vec::new();
     if let Ok(setup) = setup {
+        let lists = lists::survey(&setup, socket);
+        report(lists.iter().map(check_list).collect())?;
         resolver = Bootstrap::new(&setup.config, Router::new(setup.rule_set).into());
         nodes.extend(setup.config.nodes.into_iter().map(Arc::new));
-        for (name, listed) in setup.providers.iter() {
-            report(vec![check_provider(name, listed.len())])?;
-            nodes.extend(listed);
+        for provider in setup.providers.all() {
+            nodes.extend(provider.list().nodes.iter().cloned());
         }
     }
     let start = |node| {
@@ -135,15 +138,11 @@ pub fn run(out: &mut impl Write, options: &Options) -> Result<ExitCode> {
     })
 }
 
-fn check_provider(name: &str, nodes: usize) -> Check {
-    let subject = format!("provider {name}");
-    match nodes {
-        0 => Check::failed(
-            subject,
-            "there is no usable copy of its list",
-            "start the gateway, and see what `anytls-gateway nodes` says about it",
-        ),
-        _ => Check::passed(subject, format!("{nodes} nodes")),
+fn check_list(list: &ListStatus) -> Check {
+    let remedy = "check its URL, start the gateway, and run `anytls-gateway lists update`";
+    match lists::trouble(list) {
+        Some(trouble) => Check::failed(lists::label(list), trouble, remedy),
+        None => Check::passed(lists::label(list), lists::summary(list)),
     }
 }
 

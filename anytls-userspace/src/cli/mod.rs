@@ -5,6 +5,7 @@ mod doctor;
 mod explain;
 mod flows;
 mod layout;
+mod lists;
 mod nodes;
 mod status;
 
@@ -69,6 +70,8 @@ enum Command {
     Devices(devices::Options),
     /// List groups, nodes and providers; select, test or update them
     Nodes(nodes::Options),
+    /// Show the rule lists, geodata and other files in use; update them
+    Lists(lists::Options),
     /// Make the running gateway read its config again; open flows continue
     Reload,
     /// Remove all kernel state that a stopped gateway has left, lifting `on-failure: block`
@@ -115,9 +118,10 @@ pub fn main() -> ExitCode {
         Command::Completions { shell } => completions(out, shell),
         Command::Explain(options) => explain::run(out, &socket, &options),
         Command::Nodes(options) => nodes::run(out, &socket, options),
+        Command::Lists(options) => lists::run(out, &socket, options),
         Command::Reload => reload(out, &socket),
         Command::Cleanup => cleanup(out, &socket),
-        Command::Doctor(options) => doctor::run(out, &options),
+        Command::Doctor(options) => doctor::run(out, &socket, &options),
     });
     outcome.unwrap_or_else(|error| {
         // A reader such as `head` has seen enough.

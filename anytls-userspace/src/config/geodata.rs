@@ -15,7 +15,7 @@ const PACKAGE_FOLDER: &str = "/usr/share/v2ray";
 const MMDB_NAMES: [&str; 3] = ["country.mmdb", "geoip.metadb", "geoip.db"];
 const MAX_BYTES: usize = 128 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum GeoKind {
     Site,
     Ip,

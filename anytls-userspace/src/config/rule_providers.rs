@@ -36,6 +36,16 @@ pub enum ListSource {
     Http(Download),
 }
 
+impl RuleProvider {
+    /// The file that it is read from.
+    pub fn path(&self) -> Option<&Path> {
+        match &self.source {
+            ListSource::Inline(_) => None,
+            ListSource::File { path, .. } | ListSource::Http(Download { path, .. }) => Some(path),
+        }
+    }
+}
+
 impl Behavior {
     pub fn parse(self, entry: &str) -> Result<Condition, Error> {
         let condition = match self {

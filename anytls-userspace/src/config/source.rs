@@ -8,6 +8,7 @@ use md5::{Digest, Md5};
 use super::reader::{Table, Value};
 use super::{Error, Secret, Target};
 use crate::net::UrlParts;
+use crate::net::http::Url;
 
 const DAY: Duration = Duration::from_hours(24);
 
@@ -25,7 +26,7 @@ pub struct Download {
 }
 
 impl Download {
-    pub(super) fn once(url: Secret, path: PathBuf, size_limit: usize) -> Self {
+    pub fn once(url: Secret, path: PathBuf, size_limit: usize) -> Self {
         Self {
             url,
             path,
@@ -34,6 +35,15 @@ impl Download {
             headers: Vec::new(),
             size_limit,
         }
+    }
+
+    /// Only the host, since the rest may hold a token, unless it is one of mihomo's own sources.
+    pub fn shown_url(&self) -> String {
+        let url = self.url.expose();
+        if url.starts_with("https://github.com/MetaCubeX/") && !url.contains(['?', '#']) {
+            return url.into();
+        }
+        Url::parse(url).map_or_else(|_| "a malformed URL".into(), |url| url.host)
     }
 
     /// Tells URLs apart without giving them away.

@@ -2,6 +2,7 @@
 
 use tokio::sync::{mpsc, oneshot};
 
+use super::fetches::ListKind;
 use crate::config::{Mode, Target};
 use crate::outbound::Refusal;
 
@@ -20,7 +21,7 @@ pub enum Command {
     /// Where global mode sends everything.
     SetGlobal(Target),
     UpdateProvider(String),
-    UpdateList(String),
+    UpdateList(ListKind, String),
     /// Tells the rules which exits have no IPv6 now.
     FollowIpv6,
 }

@@ -2,10 +2,13 @@
 
 mod audit;
 mod command;
+mod dashboard;
 mod devices;
 mod explain;
+mod fetches;
 mod flows;
 mod http;
+mod lists;
 mod process;
 mod publish;
 mod request;
@@ -15,9 +18,12 @@ mod view;
 
 pub use audit::Audit;
 pub use command::{Command, Commands, Outcome};
+pub use dashboard::{Dashboard, Receipt};
 pub use devices::DeviceStatus;
+pub use fetches::{FetchRecord, Fetches, ListKind};
 pub use flows::FlowStatus;
 pub use http::Controller;
+pub use lists::{ListStatus, describe_lists};
 pub use publish::publish;
 pub use request::Request;
 pub use socket::{InstanceLock, ask, default_socket, listen, serve};

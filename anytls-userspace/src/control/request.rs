@@ -39,6 +39,9 @@ pub enum Request {
     },
     /// Whether it has worked shows in the provider's `last_error`.
     UpdateProvider(String),
+    /// Answered with a list of [`ListStatus`](super::ListStatus), as is the next.
+    Lists,
+    UpdateLists(Option<String>),
 }
 
 impl Request {
@@ -68,6 +71,8 @@ impl Request {
                     Err(refusal) => Err(refused(refusal)),
                 }
             }
+            Self::Lists => view.aside(|it| encode(it.lists())).await?,
+            Self::UpdateLists(name) => encode(view.update_lists(name.as_deref()).await?),
             Self::Explain(question) => encode(view.explain(question).await?),
             Self::Reload => encode(view.commands.run(Command::Reload).await.map_err(refused)?),
         }

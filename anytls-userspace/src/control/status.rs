@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::View;
 use super::devices::{self, DeviceStatus};
+use super::lists::ListStatus;
 use super::process::Process;
 use crate::config::Mode;
 use crate::datapath::{self, Datapath, Interface};
@@ -40,6 +41,8 @@ pub struct Status {
     pub datapath: Option<datapath::Counters>,
     /// Absent unless `dns.enable` is set.
     pub dns: Option<dns::Report>,
+    #[serde(default)]
+    pub lists: Vec<ListStatus>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -104,6 +107,7 @@ impl View {
             // Last, as they are slow, and the counts above should be of one moment.
             process: Process::measure(),
             devices: self.devices(),
+            lists: self.lists(),
         }
     }
 

@@ -7,6 +7,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::command::Commands;
+use super::fetches::Fetches;
 use crate::datapath::Datapath;
 use crate::dns::Dns;
 use crate::flows::Flows;
@@ -25,6 +26,7 @@ pub struct View {
     pub dns: Arc<Dns>,
     /// Absent without a `lan` section.
     pub datapath: Option<Arc<Datapath>>,
+    pub fetches: Arc<Fetches>,
     pub commands: Commands,
 }
 

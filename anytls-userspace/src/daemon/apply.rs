@@ -11,15 +11,16 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 
+use super::fetcher::Arrival;
 use super::gateway::Gateway;
-use super::remote::{Arrival, Kind};
+use super::remote::Remote;
 use super::setup::Setup;
-use crate::config::Config;
-use crate::control::{Command, Outcome};
+use crate::config::{Config, GeoKind};
+use crate::control::{Command, ListKind, Outcome};
 use crate::datapath::Datapath;
 use crate::logging;
 use crate::outbound::{Exits, NextExits, Refusal};
-use crate::route::{Router, RuleSet};
+use crate::route::{Router, RuleSet, Update};
 
 /// What is left out stays as it is.
 #[derive(Default)]
@@ -50,7 +51,8 @@ impl Gateway {
             })
         });
         let config = config.await?.expect("the change has a config");
-        self.refresher.keep(self.fetcher.files(&self.exits));
+        self.fetcher.fetches.set_dashboard(config.dashboard.clone());
+        self.refresher.keep(Remote::all(&self.fetcher, &self.exits));
         self.dns_listener.apply(&config, &self.inbound).await;
         Ok(BusyPorts {
             controller: self.controller.apply(&config).await,
@@ -60,9 +62,10 @@ impl Gateway {
 
     /// Returns the new config's warnings.
     pub async fn reload(&mut self) -> Outcome {
-        let path = self.config_path.clone();
+        let (path, rule_set) = (self.config_path.clone(), self.router.rule_set());
         let reloaded = async {
-            let mut setup = spawn_blocking(move || Setup::load(&path)).await??;
+            let mut setup =
+                spawn_blocking(move || Setup::reload(&path, rule_set.lists())).await??;
             let mut warnings = std::mem::take(&mut setup.warnings);
             warnings.extend(self.apply(setup).await?.into_warnings());
             Ok(warnings)
@@ -83,11 +86,11 @@ impl Gateway {
             Command::Reload => return drop(reply.send(self.reload().await)),
             Command::UpdateProvider(name) => {
                 return match self.exits.provider(&name) {
-                    Ok(_) => self.update((Kind::Provider, name), reply),
+                    Ok(_) => self.update((ListKind::Subscription, name), reply),
                     Err(refusal) => drop(reply.send(Err(refusal))),
                 };
             }
-            Command::UpdateList(name) => return self.update((Kind::List, name), reply),
+            Command::UpdateList(kind, name) => return self.update((kind, name), reply),
             Command::Select { group, member } => self.select(group, member).await,
             Command::FollowIpv6 => self.change(|_, _| Ok(Change::default())).await.map(drop),
             Command::SetMode(mode) => self.change_rules(move |it| Ok(it.with_mode(mode))).await,
@@ -96,16 +99,19 @@ impl Gateway {
         let _ = reply.send(done.map(|()| Vec::new()).map_err(refusal));
     }
 
-    /// Puts files that have arrived in force, all of one kind at once.
+    /// Puts files that have arrived in force: all subscriptions at once, and then all the rest.
     pub async fn take_in(&mut self, mut arrivals: Vec<Arrival>) {
-        for kind in [Kind::Provider, Kind::List] {
-            let waiting: Vec<_> = arrivals.extract_if(.., |it| it.kind == kind).collect();
+        for has_nodes in [true, false] {
+            let is_due = |it: &mut Arrival| (it.kind == ListKind::Subscription) == has_nodes;
+            let mut waiting: Vec<_> = arrivals.extract_if(.., is_due).collect();
             if waiting.is_empty() {
                 continue;
             }
-            let outcome = match kind {
-                Kind::Provider => self.rebuild_exits().await,
-                Kind::List => self.reread_lists().await,
+            let outcome = if has_nodes {
+                self.rebuild_exits().await
+            } else {
+                let updates = waiting.iter_mut().filter_map(|it| it.update.take());
+                self.update_lists(updates.collect()).await
             };
             let outcome = outcome.map_err(|error| format!("{error:#}"));
             for arrival in waiting {
@@ -115,7 +121,7 @@ impl Gateway {
     }
 
     /// A download takes long, so other commands go on meanwhile.
-    fn update(&self, key: (Kind, String), reply: oneshot::Sender<Outcome>) {
+    fn update(&self, key: (ListKind, String), reply: oneshot::Sender<Outcome>) {
         let refresher = self.refresher.clone();
         tokio::spawn(async move {
             let _ = reply.send(match refresher.update(&key).await {
@@ -136,13 +142,18 @@ impl Gateway {
         let known = self.exits.warnings();
         let changed = self.change_exits(|exits| Ok(exits.prepare_update())).await;
         log_new(&self.exits.warnings(), &known);
+        // A download that has failed may have lacked a node.
+        self.refresher.retry_soon();
         changed.inspect_err(|error| warn!("the old nodes stay in use: {error:#}"))
     }
 
-    async fn reread_lists(&mut self) -> Result<()> {
-        let known = self.router.rule_set().warnings();
-        let changed = self.change_rules(|rule_set| Ok(rule_set.reread()?)).await;
-        log_new(&self.router.rule_set().warnings(), &known);
+    async fn update_lists(&mut self, updates: Vec<Update>) -> Result<()> {
+        let changed = self.change_rules(|it| Ok(it.with_updates(updates)?)).await;
+        // A list may name a category that nothing has needed so far.
+        for kind in GeoKind::ALL {
+            let key = (ListKind::Geodata, kind.name().into());
+            self.refresher.fetch_if_missing(&key);
+        }
         changed.inspect_err(|error| warn!("the old rule lists stay in use: {error:#}"))
     }
 

@@ -11,9 +11,10 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
+use super::fetcher::{Arrival, Fetcher};
 use super::names::NameKeeper;
 use super::refresher::Refresher;
-use super::remote::{Arrival, Fetcher, Remote};
+use super::remote::Remote;
 use super::setup::Setup;
 use crate::control::{self, Command, Commands, Controller, InstanceLock, Outcome, View};
 use crate::datapath::{Datapath, Listeners};
@@ -106,6 +107,7 @@ impl Gateway {
             router: router.clone(),
             dns: dns.clone(),
             datapath: datapath.clone(),
+            fetches: fetcher.fetches.clone(),
             commands,
         });
         let gateway = Self {

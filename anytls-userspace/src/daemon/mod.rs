@@ -1,6 +1,8 @@
 //! The running daemon: it owns every part, and makes every change to them.
 
 mod apply;
+mod dashboard;
+mod fetcher;
 mod gateway;
 mod names;
 mod process;

@@ -8,8 +8,8 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::cores;
 
-/// For name lookups, files and slow kernel calls.
-const MAX_BLOCKING_THREADS: usize = 16;
+/// For name lookups, downloads, files and slow kernel calls.
+const MAX_BLOCKING_THREADS: usize = 32;
 
 /// The home thread's runtime; see [`cores`].
 pub fn runtime() -> io::Result<Runtime> {

@@ -109,6 +109,17 @@ impl<F: RemoteFile> Refresher<F> {
         Some(entry.fetch(Reason::Request).await)
     }
 
+    /// Fetches a file that has gone missing, unless it is failing and waits for its next try.
+    pub fn fetch_if_missing(&self, key: &F::Key) {
+        let is_failing = |entry: &Entry<F>| entry.schedule.lock().retry.is_some();
+        if let Some(Running { entry, .. }) = self.files.lock().get(key)
+            && !is_failing(entry)
+            && entry.file.is_missing()
+        {
+            entry.fetch_within(Duration::ZERO);
+        }
+    }
+
     /// Cuts short the wait of the files that have failed, since the network has changed.
     pub fn retry_soon(&self) {
         for Running { entry, .. } in self.files.lock().values() {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::config::{self, Config, Rank, Warning, Warnings};
 use crate::outbound::Providers;
-use crate::route::RuleSet;
+use crate::route::{Lists, RuleSet};
 
 pub struct Setup {
     pub config: Config,
@@ -17,11 +17,16 @@ pub struct Setup {
 impl Setup {
     /// Reads files only: it needs no privileges, network or interfaces.
     pub fn load(path: &Path) -> Result<Self, config::Error> {
+        Self::reload(path, &Lists::default())
+    }
+
+    /// Takes over the lists in force where their files have not changed.
+    pub fn reload(path: &Path, in_force: &Lists) -> Result<Self, config::Error> {
         let mut warnings = Warnings::default();
         let config = config::load(path, &mut warnings)?;
         let providers =
             Providers::load(&config, &mut warnings).map_err(|error| error.in_file(path))?;
-        let rule_set = RuleSet::new(&config).map_err(|error| error.in_file(path))?;
+        let rule_set = RuleSet::new(&config, in_force).map_err(|error| error.in_file(path))?;
         for message in rule_set.warnings() {
             warnings.add(Warning::new(Rank::Traffic, message));
         }

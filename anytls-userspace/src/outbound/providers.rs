@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::provider::Provider;
 use super::table::{ExitTable, Sources};
-use crate::config::{Config, Error, Node, Rank, Warning, Warnings, quote};
+use crate::config::{Config, Error, Rank, Warning, Warnings, quote};
 
 /// How many providers a warning tells about.
 const MAX_NOTES: usize = 4;
@@ -56,10 +56,7 @@ impl Providers {
         Ok(Self(providers))
     }
 
-    /// Each provider's name and nodes. A subscription that has never been downloaded has none.
-    pub fn iter(&self) -> impl Iterator<Item = (&str, Vec<Arc<Node>>)> {
-        self.0
-            .iter()
-            .map(|provider| (&*provider.config.name, provider.list().nodes.clone()))
+    pub fn all(&self) -> &[Arc<Provider>] {
+        &self.0
     }
 }

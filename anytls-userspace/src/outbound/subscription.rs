@@ -1,5 +1,6 @@
 //! Reads or downloads a provider's list again. A list that is no good never replaces one that is.
 
+use std::io::BufRead;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -7,12 +8,11 @@ use tokio::task::spawn_blocking;
 use tracing::{info, warn};
 
 use super::Quota;
-use super::download::{self, Get};
+use super::download::{Batch, Get};
 use super::provider::{self, Provider};
 use super::relay::Outbounds;
 use crate::config::{Download, NodeList, NodeSource, Target};
 use crate::file;
-use crate::net::http;
 
 impl Provider {
     /// Whether it is a file that has been written since it was last read.
@@ -65,27 +65,21 @@ impl Provider {
         outbounds: &Arc<Outbounds>,
         subscription: &Download,
     ) -> Result<Vec<u8>, String> {
-        let get = |via| Get {
-            url: &subscription.url,
-            via,
-            headers: &subscription.headers,
-            limit: subscription.size_limit,
+        let get = Get {
+            download: subscription,
+            first: Target::Direct,
+            waits_for_nodes: false,
+            known_version: None,
         };
-        let detour = outbounds.exits.table().sources.detour.clone();
-        let detour = detour.filter(|_| subscription.proxy.is_none());
-        let first = subscription.proxy.as_ref().unwrap_or(&Target::Direct);
-        let answer = match (download::get(outbounds, &get(first)).await, &detour) {
-            // Where a proxy is needed, the provider's own site is often blocked.
-            (
-                Err(error @ (http::Error::Io(_) | http::Error::Tls(_) | http::Error::Timeout(_))),
-                Some(detour),
-            ) => download::get(outbounds, &get(detour)).await.or(Err(error)),
-            (answer, _) => answer,
+        let read = |input: &mut dyn BufRead| {
+            let mut body = Vec::new();
+            input.read_to_end(&mut body).map(|_| body)
         };
-        let answer = answer.map_err(|error| error.to_string())?;
+        let answer = Batch::new(outbounds.clone()).get(&get, read).await?;
+        let answer = answer.ok_or("the server sent no list")?;
         let quota = answer.headers().get("subscription-userinfo");
         self.state.lock().quota = quota.and_then(|quota| parse_quota(quota.to_str().ok()?));
-        Ok(answer.into_body())
+        answer.into_body().map_err(|error| error.to_string())
     }
 
     /// Blocks. `body` is what has been downloaded, if anything.

@@ -48,8 +48,23 @@ pub enum Need {
 }
 
 impl Categories {
+    /// Starts afresh after a download. `unsaved` holds it if the file does not.
+    pub(super) fn downloaded(unsaved: Option<Arc<[u8]>>) -> Self {
+        Self {
+            unsaved,
+            ..Self::default()
+        }
+    }
+
+    pub fn needs_download(&self) -> bool {
+        (self.by_selector.values()).any(|category| category.download == Need::Unmet)
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = &str> {
+        (self.by_selector.values()).filter_map(|category| category.problem.as_deref())
+    }
+
     /// The codes that a download must bring.
-    #[expect(dead_code, reason = "nothing downloads geodata yet")]
     pub fn wanted(&self) -> BTreeSet<&str> {
         let all = self.by_selector.iter();
         let wanted = all.filter(|(_, category)| category.download != Need::None);
@@ -234,6 +249,15 @@ impl<'a> GeoReader<'a> {
 }
 
 impl Category {
+    /// Its names, or its ranges of addresses.
+    pub fn entries(&self) -> usize {
+        match &self.set {
+            Some(Set::Names(names)) => names.len(),
+            Some(Set::Addresses(addresses, _)) => addresses.len(),
+            None => 0,
+        }
+    }
+
     const AWAITED: Self = Self {
         set: None,
         problem: None,

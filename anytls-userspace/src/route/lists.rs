@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::data::Tally;
-use super::geodata::Categories;
+use super::geodata::{Categories, selector_of};
 use super::matcher::Matcher;
 use crate::config::{Behavior, Condition, GeoKind, quote};
 use crate::file::Stamp;
@@ -46,6 +46,12 @@ pub struct Content {
     pub(super) with_geodata: Vec<Condition>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Missing<'a> {
+    List(&'a str),
+    Geodata(GeoKind),
+}
+
 impl Origin {
     pub fn now(path: PathBuf, behavior: Behavior) -> Self {
         Self {
@@ -75,6 +81,28 @@ impl Lists {
         &self.geodata[kind as usize]
     }
 
+    /// Calls `visit` for each missing thing that `condition` names: a list, or a kind of geodata.
+    pub fn for_each_missing(&self, condition: &Condition, visit: &mut dyn FnMut(Missing<'_>)) {
+        condition.walk(&mut |part| {
+            if let Condition::RuleSet(name) = part {
+                match self.providers.get(name).map(|list| &list.content) {
+                    Some(None) => visit(Missing::List(name)),
+                    Some(Some(content)) => {
+                        for entry in &content.with_geodata {
+                            self.for_each_missing(entry, visit);
+                        }
+                    }
+                    None => {}
+                }
+            } else if let Some((kind, selector)) = selector_of(part)
+                && let Some(category) = self.geodata(kind).by_selector.get(&selector)
+                && category.set.is_none()
+            {
+                visit(Missing::Geodata(kind));
+            }
+        });
+    }
+
     /// One for each sort of trouble, however many lists have it.
     pub(super) fn warnings(&self) -> Vec<String> {
         let (mut awaited, mut problems) = (Vec::new(), Vec::new());
@@ -84,7 +112,7 @@ impl Lists {
             if categories().any(|it| it.set.is_none() && it.problem.is_none()) {
                 awaited.push(kind.name().to_owned());
             }
-            problems.extend(categories().filter_map(|it| it.problem.clone()));
+            problems.extend(self.geodata(kind).problems().map(String::from));
         }
         for (name, list) in &self.providers {
             let name = quote(name);

@@ -22,7 +22,10 @@ mod steps;
 mod tests;
 
 pub use dns::NameVerdict;
+pub use download::{Kept, Update};
 pub use explain::{Decider, ExplainRequest, Explanation};
 pub use facts::Asker;
+pub use geodata::{Category, Need};
+pub use lists::{Lists, Missing};
 pub use router::Router;
 pub use rule_set::{RuleSet, Shortcuts};

@@ -45,12 +45,12 @@ pub struct Decision<'a> {
 }
 
 impl RuleSet {
-    /// Reads the categories and lists that the rules name, so it blocks.
-    pub fn new(config: &Config) -> Result<Self, Error> {
+    /// Reads the categories and lists that the rules name, unless `earlier` has. It blocks.
+    pub fn new(config: &Config, earlier: &Lists) -> Result<Self, Error> {
         let dns_policies = config.dns.service.as_ref().map(|dns| dns.policies.clone());
-        let rule_set = Self::load(config.rules.clone().into(), dns_policies, &Lists::default())?;
+        let rule_set = Self::load(config.rules.clone().into(), dns_policies, earlier)?;
         // Rules that the kernel cannot hold are refused before it is touched.
-        compile::unnamed(&rule_set, &Facts::default())?;
+        rule_set.check_size()?;
         Ok(rule_set.with_mode(config.rules.mode))
     }
 
@@ -182,17 +182,16 @@ impl RuleSet {
         self.dns_policies.is_some()
     }
 
-    /// Fails if the next start would, with these lists in place.
-    pub(super) fn try_out(&self, lists: &Lists) -> Result<(), Error> {
-        let rule_set = Self::load(self.config.clone(), self.dns_policies.clone(), lists)?;
-        compile::unnamed(&rule_set, &Facts::default()).map(drop)
+    /// Fails if the kernel could not hold these rules.
+    pub(super) fn check_size(&self) -> Result<(), Error> {
+        compile::unnamed(self, &Facts::default()).map(drop)
     }
 
-    pub fn reread(&self) -> Result<Self, Error> {
+    pub(super) fn with_lists(&self, lists: &Lists) -> Result<Self, Error> {
         Ok(Self {
             mode: self.mode,
             shortcuts: self.shortcuts.clone(),
-            ..Self::load(self.config.clone(), self.dns_policies.clone(), &self.lists)?
+            ..Self::load(self.config.clone(), self.dns_policies.clone(), lists)?
         }
         .with_steps())
     }

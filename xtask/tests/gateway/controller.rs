@@ -232,10 +232,13 @@ fn idle_and_numerous_clients_are_bounded_and_hold_nothing_up() {
 
 #[test]
 fn a_client_that_stops_reading_is_dropped() {
-    let (lab, _server, gateway) = start(&format!("{ON_LAN}secret: s\nexternal-ui: ui"));
+    let lab = Lab::new();
+    // Filled first, or a download of the dashboard would hold descriptors too.
     std::fs::create_dir(lab.dir().join("ui")).unwrap();
     let file = std::fs::File::create(lab.dir().join("ui/large.js")).unwrap();
     file.set_len(256 << 20).unwrap();
+    let (server, rest) = (lab.server(), format!("{ON_LAN}secret: s\nexternal-ui: ui"));
+    let gateway = lab.gateway(&config(&[server.node()], &rest));
     let (descriptors, memory) = (gateway.descriptors(), gateway.rss_kib());
     let mut stalled = lab.lan.connect((ROUTER.v4, 9090)).unwrap();
     stalled

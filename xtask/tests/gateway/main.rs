@@ -10,6 +10,7 @@ mod demo;
 mod dns;
 mod dnsmasq;
 mod doctor;
+mod downloads;
 mod failure;
 mod fake_ip;
 mod groups;

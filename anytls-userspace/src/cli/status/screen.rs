@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use console::{Style, style};
 
-use crate::cli::devices;
 use crate::cli::layout::{self, Cell, Column, age, bytes, count};
+use crate::cli::{devices, lists};
 use crate::control::{Audit, NodeStatus, Status};
 use crate::datapath::Interface;
 use crate::dns::Blindness;
@@ -18,6 +18,7 @@ const LABEL_WIDTH: usize = 9;
 const RECENT: u64 = 300;
 /// For the devices' gap, heading and rows, however many nodes there are.
 const DEVICE_LINES: usize = 5;
+const LIST_LINES: usize = 7;
 const MAX_MISMATCHES: usize = 3;
 
 pub struct Screen<'a> {
@@ -88,6 +89,7 @@ impl Screen<'_> {
             )
         }));
         lines.extend(self.names());
+        lines.extend(self.lists());
         let close_wait = self
             .audit
             .map(|audit| format!("   CLOSE_WAIT {}", audit.close_wait));
@@ -153,6 +155,24 @@ impl Screen<'_> {
         lines
             .map(|(label, line)| labelled(label, &style.apply_to(line).to_string()))
             .collect()
+    }
+
+    fn lists(&self) -> Vec<String> {
+        let all = &self.status.lists;
+        let overall = (!all.is_empty()).then(|| labelled("Lists", &lists::overall(all)));
+        let troubles = all.iter().filter_map(|list| {
+            let text = format!("{}: {}", lists::label(list), lists::trouble(list)?);
+            let lines = layout::wrap(&text, self.width.saturating_sub(LABEL_WIDTH)).into_iter();
+            let line = |line| labelled("", &style(line).yellow().to_string());
+            Some(lines.map(line).collect())
+        });
+        let room = if self.height == usize::MAX {
+            usize::MAX
+        } else {
+            LIST_LINES
+        };
+        let troubles = fit(troubles.collect(), room, "list");
+        overall.into_iter().chain(troubles).collect()
     }
 
     fn rate(&self, label: &str, total: u64, pick: fn(&Rate) -> u64) -> String {

@@ -48,7 +48,7 @@ impl Api {
             let is_browser =
                 call::header(headers, header::ACCEPT).is_some_and(|it| it.contains("text/html"));
             match path[..] {
-                [] if is_browser => return ui::redirect("/ui/"),
+                [] if is_browser => return ui::redirect(&ui::home(&self.view, folder)),
                 ["ui", ..] => return ui::serve(folder, &path[1..], &call.request).await,
                 _ => {}
             }
@@ -72,6 +72,9 @@ impl Api {
             ("GET", ["configs"]) => configs::show(view, *self.mixed.lock()),
             ("PATCH", ["configs"]) => configs::change(view, call).await,
             ("PUT", ["configs"]) => configs::reload(view, call).await,
+
+            ("POST", ["configs" | "upgrade", "geo"]) => rules::update_geodata(view).await,
+            ("POST", ["upgrade", "ui"]) => ui::upgrade(view).await,
 
             ("GET", ["proxies"]) => self.aside(proxies::all).await,
             ("GET", ["group"]) => self.aside(proxies::groups).await,

@@ -9,11 +9,14 @@ use futures_util::stream::try_unfold;
 use hyper::body::Incoming;
 use hyper::header::{CACHE_CONTROL, CONTENT_LENGTH, ETAG, HeaderValue, IF_NONE_MATCH, LOCATION};
 use hyper::{Request, StatusCode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use tokio::task::spawn_blocking;
 
 use super::call::header;
 use super::reply::{self, Problem, Reply};
+use crate::control::{Command, Fetches, ListKind, View};
 
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const CHUNK: u64 = 64 * 1024;
 /// Nothing else is served, so a config or a key that strays into the folder stays private.
 const KINDS: [(&str, &str); 20] = [
@@ -97,6 +100,26 @@ pub async fn serve(folder: &Path, path: &[&str], request: &Request<Incoming>) ->
             .map(|version: HeaderValue| (ETAG, version)),
     );
     Ok(response)
+}
+
+pub async fn upgrade(view: &View) -> Reply {
+    let update = Command::UpdateList(ListKind::Dashboard, Fetches::DASHBOARD.into());
+    view.commands.run(update).await?;
+    Ok(reply::done())
+}
+
+/// The path of the dashboard's page, which `external-ui-name` puts in a subfolder.
+pub fn home(view: &View, served: &Path) -> String {
+    let unpacked = view.fetches.dashboard().map(|download| download.path);
+    let inside = unpacked
+        .as_ref()
+        .and_then(|it| it.strip_prefix(served).ok());
+    let inside = inside.filter(|_| !served.join("index.html").exists());
+    let parts = inside.into_iter().flatten();
+    parts.fold("/ui/".into(), |path, part| {
+        let part = percent_encode(part.as_encoded_bytes(), ESCAPED);
+        format!("{path}{part}/")
+    })
 }
 
 pub fn redirect(path: &str) -> Reply {

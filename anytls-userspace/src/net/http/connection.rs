@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Error;
+use super::error::Error;
 
 /// How long a server may be silent before its answer and within it.
 const SILENCE_LIMIT: Duration = Duration::from_secs(30);
@@ -63,14 +63,18 @@ impl Connection {
 
 pub async fn read_body(mut body: Incoming, limit: usize) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
-    while let Some(frame) = timeout(SILENCE_LIMIT, body.frame()).await? {
-        let data = frame?.into_data().unwrap_or_default();
+    while let Some(data) = next_piece(&mut body).await? {
         if data.len() > limit - bytes.len() {
             return Err(Error::TooLarge(limit));
         }
         bytes.extend_from_slice(&data);
     }
     Ok(bytes)
+}
+
+pub(super) async fn next_piece(body: &mut Incoming) -> Result<Option<Bytes>, Error> {
+    let frame = timeout(SILENCE_LIMIT, body.frame()).await?.transpose()?;
+    Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
 }
 
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}

@@ -7,7 +7,7 @@ use hyper::http::request::Builder;
 use hyper::{Request, Uri};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
-use super::Error;
+use super::error::Error;
 use crate::net::Address;
 
 /// What people leave unescaped in the URLs that they paste, besides other alphabets.
@@ -59,7 +59,7 @@ impl Url {
             host,
             authority: authority.into(),
             user,
-            path_and_query: format!("{}{}", uri.path(), query.unwrap_or_default()),
+            path_and_query: without_dots(uri.path()) + &query.unwrap_or_default(),
         })
     }
 
@@ -106,6 +106,22 @@ impl Url {
     }
 }
 
+/// Resolves `.` and `..`, which servers expect their clients to have done.
+fn without_dots(path: &str) -> String {
+    let mut segments = Vec::new();
+    for segment in path.split('/').skip(1) {
+        match segment {
+            "." => {}
+            ".." => _ = segments.pop(),
+            _ => segments.push(segment),
+        }
+    }
+    if path.ends_with("/.") || path.ends_with("/..") {
+        segments.push("");
+    }
+    format!("/{}", segments.join("/"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -121,6 +137,7 @@ mod tests {
         for (location, address, path, keeps_user) in [
             ("/new?a=b:c", "a.example:443", "/new?a=b:c", true),
             ("list", "a.example:443", "/api/list", true),
+            ("../../v2/./list", "a.example:443", "/v2/list", true),
             ("?flag=meta", "a.example:443", "/api/sub?flag=meta", true),
             ("//b.example?x", "b.example:443", "/?x", false),
             ("http://[2001:db8::1]:81", "[2001:db8::1]:81", "/", false),

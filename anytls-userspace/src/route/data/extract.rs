@@ -81,7 +81,6 @@ impl Extract {
 }
 
 /// Makes the file from a `.dat` or an `.mmdb` as it arrives. `source` is a digest of its URL.
-#[cfg_attr(not(test), expect(dead_code, reason = "nothing downloads geodata yet"))]
 pub fn build(
     input: &mut dyn BufRead,
     kind: GeoKind,

@@ -149,6 +149,12 @@ fn text_that_the_first_release_kept_for_an_mrs_url_still_loads() {
         let more = format!("rule-providers: {{l: {{{list}, {key}}}}}");
         let rule_set = router_in(dir.path(), &["RULE-SET,l,a", "MATCH,b"], &more).unwrap();
         assert_eq!(targets(&rule_set, "a.example"), "a");
+
+        let (provider, mut mrs) = (rule_set.provider("l").unwrap(), samples::DOMAIN_MRS);
+        let kept = rule_set.keep_list(provider, provider.path().unwrap(), &mut mrs);
+        let rule_set = rule_set.with_updates(vec![kept.unwrap().update]).unwrap();
+        assert_eq!(targets(&rule_set, "b.example"), "a");
+        assert!(!dir.path().join(copy).exists());
     }
 }
 
@@ -237,7 +243,10 @@ fn a_download_too_large_for_the_kernel_does_not_replace_the_copy() {
     let more = "rule-providers: {l: {type: http, behavior: classical, url: 'http://a.example', \
         path: list}}";
     let rule_set = router_in(dir.path(), &["RULE-SET,l,REJECT", "MATCH,a"], more).unwrap();
-    let keep = |list: &str| rule_set.keep_list(config::Behavior::Classical, &path, list.as_bytes());
+    let keep = |list: &str| {
+        let kept = rule_set.keep_list(rule_set.provider("l").unwrap(), &path, &mut list.as_bytes());
+        kept.map(|kept| kept.is_changed)
+    };
     assert!(keep("DST-PORT,25").unwrap());
 
     let pair = |n| format!("AND,((DST-PORT,{n}-9999),(SRC-PORT,{}))", 2 * n);

@@ -72,7 +72,7 @@ fn a_group_that_is_set_to_a_built_in_target_stays_in_the_kernel() {
         )
         .unwrap();
     router
-        .install(&router.rule_set().reread().unwrap())
+        .install(&router.rule_set().with_updates(Vec::new()).unwrap())
         .unwrap();
     assert_eq!(explain(&router, "ads.example", "", 443), "2 REJECT Kernel");
 }

@@ -229,7 +229,7 @@ fn a_mode_reaches_the_kernel_and_leaves_again() {
     ] {
         router.install(&router.rule_set().with_mode(mode)).unwrap();
         router
-            .install(&router.rule_set().reread().unwrap())
+            .install(&router.rule_set().with_updates(Vec::new()).unwrap())
             .unwrap();
         assert_eq!(rig.verdict(&ssh_to(address)), expected);
     }

@@ -27,7 +27,8 @@ fn config_in(dir: &Path, rules: &[&str], more: &str) -> Result<Config, String> {
 }
 
 fn router_in(dir: &Path, rules: &[&str], more: &str) -> Result<RuleSet, String> {
-    RuleSet::new(&config_in(dir, rules, more)?).map_err(|error| error.to_string())
+    RuleSet::new(&config_in(dir, rules, more)?, &Lists::default())
+        .map_err(|error| error.to_string())
 }
 
 fn rule_set(rules: &[&str]) -> RuleSet {

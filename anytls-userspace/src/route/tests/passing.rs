@@ -32,7 +32,10 @@ fn flows_go_on_where_mihomo_takes_them() {
     let set_to = |skip| Arc::new([("chosen".into(), Target::Pass(skip))].into());
     let passing = rule_set.with_shortcuts(set_to(Skip::SubRules));
     assert_eq!(by_port(&passing), "REJECT REJECT b b a b REJECT DIRECT");
-    assert_eq!(by_port(&passing.reread().unwrap()), by_port(&passing));
+    assert_eq!(
+        by_port(&passing.with_updates(Vec::new()).unwrap()),
+        by_port(&passing)
+    );
     let skipping = passing.with_shortcuts(set_to(Skip::Rule));
     assert_eq!(by_port(&skipping), "REJECT b b b a b REJECT DIRECT");
     let global = skipping.with_global(Target::Direct);

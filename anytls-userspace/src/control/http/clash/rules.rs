@@ -5,7 +5,8 @@ use std::time::SystemTime;
 use serde::Serialize;
 use serde_json::{Map, json};
 
-use crate::config::{Behavior, Download, ListSource};
+use crate::config::{Behavior, Download, GeoKind, ListSource};
+use crate::control::ListKind;
 use crate::control::http::reply::{self, Reply};
 use crate::control::{Command, View};
 
@@ -74,7 +75,16 @@ pub fn providers(view: &View) -> Reply {
 }
 
 pub async fn update(view: &View, name: &str) -> Reply {
-    view.commands.run(Command::UpdateList(name.into())).await?;
+    let update = Command::UpdateList(ListKind::RuleProvider, name.into());
+    view.commands.run(update).await?;
+    Ok(reply::done())
+}
+
+pub async fn update_geodata(view: &View) -> Reply {
+    let update = |kind: GeoKind| Command::UpdateList(ListKind::Geodata, kind.name().into());
+    let [site, ip, asn] = GeoKind::ALL.map(|kind| view.commands.run(update(kind)));
+    let (site, ip, asn) = tokio::join!(site, ip, asn);
+    site.and(ip).and(asn)?;
     Ok(reply::done())
 }
 
