@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use super::reader::{Table, Value};
-use super::{Error, Rank, Secret, Warning, Warnings};
+use super::nodes::node::Secret;
+use super::reader::{Error, Rank, Table, Value, Warning, Warnings};
 use crate::net::UrlParts;
 
 #[derive(Clone, Debug, PartialEq)]

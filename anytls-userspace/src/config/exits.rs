@@ -4,13 +4,13 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::groups::{self, GroupReader};
-use super::reader::{Table, Value};
-use super::target::ExitNames;
-use super::{
-    Error, Group, Node, NodeDefaults, NodeReader, Origin, ProxyProvider, Rank, Target, Warning,
-    Warnings, proxies, proxy_providers, quote,
-};
+use super::groups::{self, Group, GroupReader};
+use super::nodes::defaults::NodeDefaults;
+use super::nodes::entry::{self, NodeReader, Origin};
+use super::nodes::node::Node;
+use super::proxy_providers::{self, ProxyProvider};
+use super::reader::{Error, Rank, Table, Value, Warning, Warnings, quote};
+use super::target::{ExitNames, Target};
 
 const MAX_GROUPS: usize = 1024;
 
@@ -63,7 +63,7 @@ impl<'a> Sections<'a> {
         for entry in entries(self.proxies)? {
             entry.recover(exits.add_proxy(entry, &mut reader))?;
         }
-        proxies::warn_of_unverified(&exits.nodes, warnings);
+        entry::warn_of_unverified(&exits.nodes, warnings);
         let listed = entries(self.groups)?;
         if let Some(entry) = listed.get(MAX_GROUPS) {
             return Err(entry.error(format!("more than {MAX_GROUPS} groups")));

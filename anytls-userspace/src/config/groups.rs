@@ -4,12 +4,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::filter::excludes_anytls;
-use super::reader::{Table, Value};
-use super::target::ExitNames;
-use super::{
-    Error, Filter, HealthCheck, ProxyProvider, Rank, Target, Warning, Warnings, closest, quote,
-};
+use super::health_check::HealthCheck;
+use super::nodes::filter::{Filter, excludes_anytls};
+use super::proxy_providers::ProxyProvider;
+use super::reader::{Error, Rank, Table, Value, Warning, Warnings, closest, quote};
+use super::target::{ExitNames, Target};
 
 const MAX_DEPTH: usize = 16;
 /// Latencies wander by this much, and a switch changes the address that sites see.

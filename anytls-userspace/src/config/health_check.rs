@@ -3,8 +3,9 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::reader::{Table, Value};
-use super::{Error, Secret, source};
+use super::nodes::node::Secret;
+use super::reader::{Error, Table, Value};
+use super::source;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HealthCheck {

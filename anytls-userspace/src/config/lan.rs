@@ -1,7 +1,7 @@
 //! The `lan` section.
 
-use super::Error;
-use super::reader::Value;
+use super::nodes::defaults::interface_name;
+use super::reader::{Error, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lan {
@@ -30,15 +30,4 @@ pub(super) fn read(section: Value<'_>) -> Result<Lan, Error> {
         return Err(list.error("names no interface").fix(EXAMPLE));
     }
     Ok(Lan { interfaces })
-}
-
-/// A name that Linux would accept.
-pub(super) fn interface_name(value: Value<'_>) -> Result<String, Error> {
-    let name = value.word()?;
-    let is_odd = |c: char| c.is_whitespace() || c.is_control() || "/:,".contains(c);
-    if name.len() > 15 || name.contains(is_odd) {
-        let error = value.error("expected one interface name of at most 15 bytes");
-        return Err(error.fix("`ip link` lists the names"));
-    }
-    Ok(name.into())
 }

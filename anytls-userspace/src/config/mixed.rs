@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::reader::{Table, Value};
-use super::{Error, Rank, Secret, Warning, Warnings};
+use super::nodes::node::Secret;
+use super::reader::{Error, Rank, Table, Value, Warning, Warnings};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mixed {

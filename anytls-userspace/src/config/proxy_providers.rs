@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::reader::{self, Table, Value};
+use super::health_check::HealthCheck;
+use super::nodes::defaults::NodeDefaults;
+use super::nodes::entry::Origin;
+use super::reader::{self, Error, Rank, Table, Value, Warning, Warnings};
 use super::source::{self, Download, SourceKeys};
 use super::subscription::{Collector, NodeList, Overrides, Preparation};
 use super::target::ExitNames;
-use super::{Error, HealthCheck, NodeDefaults, Origin, Rank, Warning, Warnings};
 
 const MAX_PROVIDERS: usize = 64;
 /// Holds the downloads that have no `path`.

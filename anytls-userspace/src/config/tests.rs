@@ -2,6 +2,7 @@ use std::fmt::Write as _;
 use std::fs;
 use std::path::Path;
 
+use super::nodes::entry::{NodeReader, Origin};
 use super::reader::Document;
 use super::*;
 use crate::net::tls::Trust;

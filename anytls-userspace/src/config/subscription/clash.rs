@@ -1,8 +1,7 @@
 //! The `proxies` list of a Clash or mihomo file.
 
-use super::{Collector, MAX_ENTRIES, too_many_entries};
-use crate::config::Error;
-use crate::config::reader::{Document, Value};
+use super::collector::{Collector, MAX_ENTRIES, too_many_entries};
+use crate::config::reader::{Document, Error, Value};
 
 pub fn is_heading(line: &str) -> bool {
     let key = line

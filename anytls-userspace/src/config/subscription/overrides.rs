@@ -4,10 +4,12 @@ use std::path::Path;
 
 use rustls::pki_types::ServerName;
 
-use crate::config::filter::Pattern;
-use crate::config::reader::{Document, Table, Value};
+use crate::config::nodes::defaults::NodeDefaults;
+use crate::config::nodes::entry;
+use crate::config::nodes::filter::Pattern;
+use crate::config::nodes::node::Node;
+use crate::config::reader::{Document, Error, Table, Value, Warnings};
 use crate::config::regex::Regex;
-use crate::config::{Error, Node, NodeDefaults, Warnings, proxies};
 use crate::net::tls::Trust;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -40,14 +42,14 @@ impl Overrides {
         let settings = settings.map(|(key, value)| Ok((key.into(), value.text()?.into())));
         let settings = settings.collect::<Result<_, Error>>()?;
 
-        let pin = table.read("fingerprint", proxies::pin)?.map(Trust::Pin);
+        let pin = table.read("fingerprint", entry::pin)?.map(Trust::Pin);
         let overrides = Self {
             settings,
             needs_dialer: names_dialer(&mut table),
             udp: table.read("udp", Value::boolean)?,
-            sni: table.read("sni", proxies::host)?,
+            sni: table.read("sni", entry::host)?,
             skip_verify: table.read("skip-cert-verify", Value::boolean)?,
-            trust: pin.or(table.read("ca-file", |file| proxies::roots(file, base_dir))?),
+            trust: pin.or(table.read("ca-file", |file| entry::roots(file, base_dir))?),
             renames: table.read("proxy-name", renames)?.unwrap_or_default(),
             prefix: table
                 .read("additional-prefix", Value::text)?
@@ -59,9 +61,9 @@ impl Overrides {
                 .into(),
         };
         if overrides.skip_verify == Some(true) && overrides.trust.is_none() {
-            warnings.add(proxies::unverified(&section.path()));
+            warnings.add(entry::unverified(&section.path()));
         }
-        proxies::note_ignored(&mut table, warnings)?;
+        entry::note_ignored(&mut table, warnings)?;
         // These are for other protocols.
         for key in ["udp-over-tcp", "up", "down"] {
             table.get(key);

@@ -5,9 +5,9 @@ use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Collector, MAX_ENTRIES, too_many_entries};
-use crate::config::reader::Document;
-use crate::config::{Error, Node};
+use super::collector::{Collector, MAX_ENTRIES, too_many_entries};
+use crate::config::nodes::node::Node;
+use crate::config::reader::{Document, Error};
 use crate::net::tls::Trust;
 
 const KEYS: [(&str, &str); 16] = [

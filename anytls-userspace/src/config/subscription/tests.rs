@@ -1,9 +1,11 @@
 use std::path::Path;
 
+use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 
+use super::collector::{MAX_NAME, MAX_NODES, MAX_SPARES, too_many_entries};
 use super::*;
-use crate::config;
+use crate::config::{self, Error, NodeDefaults};
 use crate::net::tls::Trust;
 
 const LINKS: &str = include_str!("samples/links.txt");

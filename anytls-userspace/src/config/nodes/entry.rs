@@ -1,99 +1,17 @@
-//! The `proxies` section, and single nodes wherever they come from.
+//! Reads one entry of a `proxies` list, in the user's file or in a subscription.
 
 use std::net::IpAddr;
-use std::num::NonZeroU32;
 use std::path::Path;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 
-use super::reader::{self, Table, Value};
-use super::{Error, Node, PoolOptions, Rank, Secret, Warning, Warnings, lan, link, quote};
-use crate::net::IpVersion;
-use crate::net::socket::SocketOptions;
+use super::defaults::NodeDefaults;
+use super::link;
+use super::node::{Node, Secret};
+use crate::config::reader::{self, Error, Rank, Table, Value, Warning, Warnings, quote};
 use crate::net::tls::{TlsOptions, Trust};
 use crate::text;
-
-/// Settings that the top level gives every node and that each node may override.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NodeDefaults {
-    pub client_metadata: String,
-    pub ip_version: IpVersion,
-    pub pool: PoolOptions,
-    pub socket: SocketOptions,
-}
-
-impl Default for NodeDefaults {
-    fn default() -> Self {
-        Self {
-            client_metadata: concat!("anytls-gateway/", env!("CARGO_PKG_VERSION")).into(),
-            ip_version: IpVersion::default(),
-            pool: PoolOptions::default(),
-            socket: SocketOptions::default(),
-        }
-    }
-}
-
-impl NodeDefaults {
-    /// These settings with the keys of `table` applied.
-    pub fn overridden(&self, table: &mut Table<'_>) -> Result<Self, Error> {
-        let mut new = self.clone();
-        if let Some(text) = table.read("client-metadata", client_metadata)? {
-            new.client_metadata = text.into();
-        }
-        if let Some(version) = table.read("ip-version", ip_version)? {
-            new.ip_version = version;
-        }
-        if let Some(mark) = table.read("routing-mark", |value| value.number(0..=u32::MAX))? {
-            new.socket.routing_mark = NonZeroU32::new(mark);
-        }
-        let interface = |value: Value<'_>| match value.text()?.trim() {
-            "" => Ok(None),
-            _ => lan::interface_name(value).map(Some),
-        };
-        if let Some(interface) = table.read("interface-name", interface)? {
-            new.socket.interface = interface;
-        }
-
-        let pool = &mut new.pool;
-        for (key, setting) in [
-            ("idle-session-check-interval", &mut pool.idle_check_interval),
-            ("idle-session-timeout", &mut pool.idle_timeout),
-        ] {
-            // Generated files write 0 for "the default".
-            let seconds = table.read(key, |value| value.seconds(0..=86_400))?;
-            *setting = seconds.filter(|s| !s.is_zero()).unwrap_or(*setting);
-        }
-        if let Some(most) = table.read("max-sessions", |value| value.number(1..=MAX_SESSIONS))? {
-            pool.max_sessions = most;
-            pool.min_idle = pool.min_idle.map(|idle| idle.min(most));
-        }
-        let spares = table.read("min-idle-session", |it| it.number(0..=pool.max_sessions))?;
-        pool.min_idle = spares.or(pool.min_idle);
-        if let Some(disable) = table.read("disable-reuse", Value::boolean)? {
-            pool.reuse = !disable;
-        }
-        Ok(new)
-    }
-}
-
-fn client_metadata(value: Value<'_>) -> Result<&str, Error> {
-    let text = value.text()?;
-    if text.len() > 255 || text.contains(char::is_control) {
-        return Err(value.error("expected one line of at most 255 bytes"));
-    }
-    Ok(text)
-}
-
-fn ip_version(value: Value<'_>) -> Result<IpVersion, Error> {
-    value.choice(&[
-        ("dual", IpVersion::Dual),
-        ("ipv4", IpVersion::V4),
-        ("ipv6", IpVersion::V6),
-        ("ipv4-prefer", IpVersion::PreferV4),
-        ("ipv6-prefer", IpVersion::PreferV6),
-    ])
-}
 
 /// Reads nodes from the user's file or from a subscription.
 pub struct NodeReader<'a> {
@@ -199,20 +117,20 @@ impl NodeReader<'_> {
     }
 }
 
-pub(super) fn warn_of_unverified(nodes: &[Node], warnings: &mut Warnings) {
+pub fn warn_of_unverified(nodes: &[Node], warnings: &mut Warnings) {
     for node in nodes.iter().filter(|it| it.tls.trust == Trust::Anything) {
         warnings.add(unverified(&node.name));
     }
 }
 
-pub(super) fn unverified(subject: &str) -> Warning {
+pub fn unverified(subject: &str) -> Warning {
     let message = "`skip-cert-verify` lets anyone on the path pose as these nodes and read their \
                    traffic (`fingerprint` or `ca-file` would not)";
     Warning::new(Rank::Security, message).about(subject)
 }
 
 /// Keys of a node or of an `override` that we have no use for.
-pub(super) fn note_ignored(table: &mut Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
+pub fn note_ignored(table: &mut Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
     if let Some(value) = filled(table, "client-fingerprint")
         && !value.word()?.eq_ignore_ascii_case("none")
     {
@@ -283,7 +201,7 @@ fn password(table: &mut Table<'_>) -> Result<Secret, Error> {
     }
 }
 
-pub(super) fn host(value: Value<'_>) -> Result<ServerName<'static>, Error> {
+pub fn host(value: Value<'_>) -> Result<ServerName<'static>, Error> {
     let text = value.word()?;
     let bare = text.strip_prefix('[').and_then(|t| t.strip_suffix(']'));
     if let Ok(address) = bare.unwrap_or(text).parse::<IpAddr>() {
@@ -307,7 +225,7 @@ fn alpn(value: Value<'_>) -> Result<Vec<String>, Error> {
     Ok(protocols)
 }
 
-pub(super) fn pin(value: Value<'_>) -> Result<[u8; 32], Error> {
+pub fn pin(value: Value<'_>) -> Result<[u8; 32], Error> {
     let digits = value.word()?.chars().filter(|c| !matches!(c, ':' | ' '));
     let digits: Option<Vec<u8>> = digits.map(|c| c.to_digit(16)?.try_into().ok()).collect();
     match digits {
@@ -320,7 +238,7 @@ pub(super) fn pin(value: Value<'_>) -> Result<[u8; 32], Error> {
     }
 }
 
-pub(super) fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {
+pub fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {
     let path = folder.join(value.word()?);
     let name = quote(&path.to_string_lossy());
     let pem = reader::read_file(&path, MAX_CA_BYTES)
@@ -337,5 +255,4 @@ pub(super) fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {
     Ok(Trust::Roots(roots.into()))
 }
 
-const MAX_SESSIONS: usize = 16_384;
 const MAX_CA_BYTES: usize = 1 << 20;

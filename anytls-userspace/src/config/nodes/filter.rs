@@ -1,7 +1,7 @@
 //! Regular expressions over node names: `filter`, `exclude-filter` and renaming.
 
-use super::reader::{Error, Table, Value};
-use super::regex::Regex;
+use crate::config::reader::{Error, Table, Value};
+use crate::config::regex::Regex;
 
 /// Keeps the patterns as text, which compares and takes little room.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -12,10 +12,10 @@ pub struct Filter {
 
 /// A valid expression.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Pattern(String);
+pub struct Pattern(String);
 
 impl Filter {
-    pub(super) fn read(table: &mut Table<'_>) -> Result<Self, Error> {
+    pub fn read(table: &mut Table<'_>) -> Result<Self, Error> {
         let patterns = |value: Value<'_>| {
             let parts = value.text()?.split('`').filter(|part| !part.is_empty());
             parts.map(|part| Pattern::new(part, value)).collect()
@@ -59,7 +59,7 @@ impl Pattern {
 }
 
 /// Reads `exclude-type`.
-pub(super) fn excludes_anytls(table: &mut Table<'_>) -> Result<bool, Error> {
+pub fn excludes_anytls(table: &mut Table<'_>) -> Result<bool, Error> {
     let types = table.read("exclude-type", Value::text)?.unwrap_or_default();
     Ok(types
         .split('|')

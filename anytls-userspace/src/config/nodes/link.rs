@@ -4,11 +4,11 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
-use super::reader::{Document, Error};
+use crate::config::reader::{Document, Error};
 use crate::net::UrlParts;
 
 /// No error repeats any part of the link: in a broken one, any part may be the password.
-pub(super) fn to_document(link: &str) -> Result<Document, Error> {
+pub fn to_document(link: &str) -> Result<Document, Error> {
     let link = UrlParts::of_link(link.trim());
     if link.scheme.is_empty() {
         let error = Error::new("expected a node's keys or a link");
