@@ -11,6 +11,8 @@ mod dns;
 mod file;
 mod flow;
 mod flows;
+#[cfg(any(test, fuzzing))]
+mod fuzzing;
 mod inbound;
 mod logging;
 mod net;
@@ -19,6 +21,9 @@ mod route;
 mod sniff;
 mod stats;
 mod text;
+
+#[cfg(fuzzing)]
+pub use fuzzing::{FUZZ_TARGETS, FuzzTarget};
 
 /// Runs the command line.
 pub fn main() -> std::process::ExitCode {

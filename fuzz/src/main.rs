@@ -1,47 +1,41 @@
-//! Feeds the parser that `FUZZ_TARGET` names; `cargo xtask fuzz` runs it under libFuzzer.
+//! Feeds the parser that `FUZZ_TARGET` names; `cargo xtask fuzz` builds and runs it. Given files,
+//! such as a crash that it has saved, it replays them.
 //!
-//! The parsers are compiled in from the daemon's source, which keeps them out of its public API and
-//! the rest of the daemon out of this build.
+//! With `FUZZ_SEEDS` set, it writes each target's seeds to a folder in that one, and ends.
 
-#![cfg_attr(feature = "engine", no_main)]
-#![expect(dead_code, reason = "only the parsing half of each module is used")]
+#![no_main]
 
-#[path = "../../anytls-userspace/src/dns"]
-mod dns {
-    pub mod checks;
-    #[expect(unused_imports, reason = "the rest of the resolver is left out")]
-    mod message;
-}
-#[path = "../../anytls-userspace/src/net"]
-mod net {
-    mod address;
-    pub use address::Address;
-}
-#[path = "../../anytls-userspace/src/sniff/mod.rs"]
-mod sniff;
-#[path = "../../anytls-userspace/src/anytls/wire/mod.rs"]
-mod wire;
-
+use std::path::Path;
 use std::sync::LazyLock;
+use std::{env, fs, io, process};
 
-static TARGET: LazyLock<fn(&[u8])> =
-    LazyLock::new(|| match std::env::var("FUZZ_TARGET").as_deref() {
-        Ok("frames") => wire::checks::frames,
-        Ok("padding") => wire::checks::padding,
-        Ok("datagrams") => wire::checks::datagrams,
-        Ok("sniff-stream") => sniff::checks::stream,
-        Ok("sniff-quic") => sniff::checks::quic,
-        Ok("dns") => dns::checks::message,
-        other => panic!("FUZZ_TARGET names no parser: {other:?}"),
-    });
+use anytls_userspace::FUZZ_TARGETS;
 
-#[cfg(feature = "engine")]
-libfuzzer_sys::fuzz_target!(|input: &[u8]| TARGET(input));
+static CHECK: LazyLock<fn(&[u8])> = LazyLock::new(|| {
+    let name = env::var("FUZZ_TARGET").unwrap_or_default();
+    let target = FUZZ_TARGETS.iter().find(|target| target.name == name);
+    target.expect("FUZZ_TARGET names a parser").check
+});
 
-/// Without the engine, replays the given files, such as a crash that it has saved.
-#[cfg(not(feature = "engine"))]
-fn main() -> std::io::Result<()> {
-    std::env::args_os()
-        .skip(1)
-        .try_for_each(|path| std::fs::read(path).map(|input| TARGET(&input)))
+libfuzzer_sys::fuzz_target!(
+    init: {
+        if let Some(folder) = env::var_os("FUZZ_SEEDS") {
+            write_seeds(folder.as_ref()).expect("the seeds are written");
+            process::exit(0);
+        }
+    },
+    |input: &[u8]| CHECK(input)
+);
+
+/// Prints the targets' names.
+fn write_seeds(folder: &Path) -> io::Result<()> {
+    for target in FUZZ_TARGETS {
+        let folder = folder.join(target.name);
+        fs::create_dir_all(&folder)?;
+        for (index, seed) in target.seeds.iter().enumerate() {
+            fs::write(folder.join(format!("seed-{index}")), seed)?;
+        }
+        println!("{}", target.name);
+    }
+    Ok(())
 }

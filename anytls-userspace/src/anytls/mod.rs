@@ -18,3 +18,5 @@ pub use pool::{NodeReport, Patience, Pool, SessionReport};
 #[cfg(test)]
 pub use transport::SocketId;
 pub use transport::{Connector, TlsConnector};
+#[cfg(any(test, fuzzing))]
+pub use wire::checks;

@@ -1,5 +1,7 @@
 //! The YAML file, parsed once into types that cannot be invalid. Each section has a file.
 
+#[cfg(any(test, fuzzing))]
+pub mod checks;
 mod condition;
 mod controller;
 mod dashboard;

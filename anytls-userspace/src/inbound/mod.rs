@@ -18,4 +18,6 @@ mod udp;
 pub use crate::net::{Admission, Permit};
 pub use dns::DnsListener;
 pub use mixed::MixedPorts;
+#[cfg(any(test, fuzzing))]
+pub use mixed::checks;
 pub use state::Inbound;

@@ -21,6 +21,8 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
+#[cfg(any(test, fuzzing))]
+pub use data::checks;
 pub use dns::NameVerdict;
 pub use download::{Kept, Update};
 pub use explain::{Decider, ExplainRequest, Explanation};

@@ -1,6 +1,8 @@
 //! `mixed-port`: SOCKS5 and HTTP proxying on one port, under the same rules as the LAN.
 
 mod address;
+#[cfg(any(test, fuzzing))]
+pub mod checks;
 mod connection;
 mod datagrams;
 mod http;

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
@@ -30,10 +30,8 @@ const BAD_ADDRESS: u8 = 8;
 const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
 pub async fn serve(connection: &Connection, mut stream: TcpStream) -> io::Result<()> {
-    let handshake = async {
-        authenticate(connection, &mut stream).await?;
-        read_request(&mut stream).await
-    };
+    let knows = |credentials: &[u8]| connection.knows(credentials);
+    let handshake = handshake(&mut stream, connection.needs_password(), knows);
     let request = Box::pin(timeout(HANDSHAKE_LIMIT, handshake)).await??;
     match request {
         // Success is claimed at once, so that the client's first bytes can open the stream.
@@ -63,10 +61,15 @@ pub async fn serve(connection: &Connection, mut stream: TcpStream) -> io::Result
     }
 }
 
-async fn authenticate(connection: &Connection, stream: &mut TcpStream) -> io::Result<()> {
+/// Returns the request. `knows` judges a `user:password`.
+pub async fn handshake(
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    needs_password: bool,
+    knows: impl Fn(&[u8]) -> bool,
+) -> io::Result<(u8, Option<Address>)> {
     stream.read_u8().await?;
     let offered = read_counted(stream).await?;
-    let method = match connection.needs_password() {
+    let method = match needs_password {
         false if offered.contains(&NO_PASSWORD) => NO_PASSWORD,
         _ if offered.contains(&PASSWORD) => PASSWORD,
         _ => NO_METHOD,
@@ -76,16 +79,17 @@ async fn authenticate(connection: &Connection, stream: &mut TcpStream) -> io::Re
     if method == PASSWORD {
         stream.read_u8().await?;
         let credentials = [read_counted(stream).await?, read_counted(stream).await?].join(&b':');
-        accepted = !connection.needs_password() || connection.knows(&credentials);
+        accepted = !needs_password || knows(&credentials);
         stream.write_all(&[1, (!accepted).into()]).await?;
     }
-    accepted
-        .then_some(())
-        .ok_or_else(|| io::Error::other("the client gave no valid password"))
+    if !accepted {
+        return Err(io::Error::other("the client gave no valid password"));
+    }
+    read_request(stream).await
 }
 
 /// Returns the command, and its address if that is valid.
-async fn read_request(stream: &mut TcpStream) -> io::Result<(u8, Option<Address>)> {
+async fn read_request(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<(u8, Option<Address>)> {
     let mut request = vec![0; 5];
     stream.read_exact(&mut request).await?;
     if request[0] != VERSION {
@@ -101,7 +105,7 @@ async fn read_request(stream: &mut TcpStream) -> io::Result<(u8, Option<Address>
     ))
 }
 
-async fn read_counted(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+async fn read_counted(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; stream.read_u8().await?.into()];
     stream.read_exact(&mut bytes).await?;
     Ok(bytes)
