@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::iter::Peekable;
 use std::sync::Arc;
 
 use anytls_common::rules::{Field, MAX_NODES, Verdict};
@@ -34,8 +35,62 @@ pub enum Diagram {
 pub struct Split {
     hash: u64,
     pub field: Field,
-    /// Each applies from its value up to the next one's. The first value is zero.
-    pub edges: Box<[(u32, Diagram)]>,
+    /// Apart from the branches, since most steps change only where a long list leads, and can
+    /// then share it.
+    table: Arc<EdgeTable>,
+    /// Distinct, and in the order in which the edges first lead to them.
+    branches: Box<[Diagram]>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct EdgeTable {
+    hash: u64,
+    edges: Box<[Edge]>,
+}
+
+/// Applies from its start up to the next one's. The first starts at zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Edge {
+    pub start: u32,
+    branch: u32,
+}
+
+impl Split {
+    fn diagram(field: Field, table: Arc<EdgeTable>, branches: Vec<Diagram>) -> Diagram {
+        Diagram::Split(Arc::new(Self {
+            hash: hash_of((field, table.hash, &branches)),
+            field,
+            table,
+            branches: branches.into(),
+        }))
+    }
+
+    pub fn edges(&self) -> &[Edge] {
+        &self.table.edges
+    }
+
+    pub fn follow(&self, edge: Edge) -> &Diagram {
+        &self.branches[edge.branch as usize]
+    }
+
+    /// The same edges, which now lead to `branches`.
+    fn with_branches(&self, branches: Vec<Diagram>) -> Diagram {
+        let mut builder = Builder::default();
+        let places: Vec<u32> = branches.into_iter().map(|it| builder.place(it)).collect();
+        if builder.branches.len() == places.len() {
+            return Self::diagram(self.field, self.table.clone(), builder.branches);
+        }
+        for edge in self.edges() {
+            builder.push_placed(edge.start, places[edge.branch as usize]);
+        }
+        builder.finish(self.field)
+    }
+}
+
+fn hash_of(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 impl Hash for Split {
@@ -54,13 +109,13 @@ impl Diagram {
     pub fn within(fields: &[Field], ranges: impl IntoIterator<Item = (u128, u128)>) -> Self {
         let greatest = u128::MAX >> (128 - 32 * fields.len());
         let ends = |(first, last)| [Some(first), (last < greatest).then(|| last + 1)];
-        let flips: Vec<_> = ranges.into_iter().flat_map(ends).flatten().collect();
-        Self::flipping(fields, false, &flips)
+        let flips = ranges.into_iter().flat_map(ends).flatten();
+        Self::flipping(fields, 0, &mut false, &mut flips.peekable())
     }
 
     /// `zero` where the field is zero, and `other` elsewhere. Both must test only later fields.
     pub fn branch(field: Field, zero: Self, other: Self) -> Self {
-        let mut edges = Edges::default();
+        let mut edges = Builder::default();
         edges.push(0, zero);
         edges.push(1, other);
         edges.finish(field)
@@ -106,23 +161,36 @@ impl Diagram {
         combiner.combine(self, other)
     }
 
-    /// `flips` are the numbers at which `hit` changes. They agree in all words above `fields`.
-    fn flipping(fields: &[Field], mut hit: bool, flips: &[u128]) -> Self {
+    /// `flips` are the numbers at which `hit` changes. Takes those whose words above `fields`
+    /// are `prefix`.
+    fn flipping(
+        fields: &[Field],
+        prefix: u128,
+        hit: &mut bool,
+        flips: &mut Peekable<impl Iterator<Item = u128>>,
+    ) -> Self {
         let leaf = |hit| Self::Leaf(if hit { HIT } else { MISS });
         let Some((field, lower)) = fields.split_first() else {
-            return leaf(hit ^ (flips.len() % 2 == 1));
-        };
-        #[expect(clippy::cast_possible_truncation, reason = "one word is wanted")]
-        let word = |flip: &u128| (flip >> (32 * lower.len())) as u32;
-        let mut edges = Edges::default();
-        edges.push(0, leaf(hit));
-        for group in flips.chunk_by(|one, other| word(one) == word(other)) {
-            let value = word(&group[0]);
-            edges.push(value, Self::flipping(lower, hit, group));
-            hit ^= group.len() % 2 == 1;
-            if let Some(next) = value.checked_add(1) {
-                edges.push(next, leaf(hit));
+            while flips.next_if_eq(&prefix).is_some() {
+                *hit = !*hit;
             }
+            return leaf(*hit);
+        };
+        let mut edges = Builder::default();
+        let mut gap = Some(0);
+        while let Some(upper) = flips.peek().map(|flip| flip >> (32 * lower.len()))
+            && upper >> 32 == prefix
+        {
+            #[expect(clippy::cast_possible_truncation, reason = "one word is wanted")]
+            let value = upper as u32;
+            if let Some(start) = gap.filter(|start| *start < value) {
+                edges.push(start, leaf(*hit));
+            }
+            edges.push(value, Self::flipping(lower, upper, hit, flips));
+            gap = value.checked_add(1);
+        }
+        if let Some(start) = gap {
+            edges.push(start, leaf(*hit));
         }
         edges.finish(*field)
     }
@@ -133,28 +201,64 @@ impl Diagram {
             Self::Split(split) => Some(split.field),
         }
     }
+
+    fn split_on(&self, field: Field) -> Option<&Split> {
+        match self {
+            Self::Split(split) if split.field == field => Some(split),
+            _ => None,
+        }
+    }
 }
+
+/// Most splits have no more branches than this, and need no hash table to find them.
+const FEW_BRANCHES: usize = 8;
 
 /// Collects a split's edges in order, leaving out those that change nothing.
 #[derive(Default)]
-struct Edges(Vec<(u32, Diagram)>);
+struct Builder {
+    edges: Vec<Edge>,
+    branches: Vec<Diagram>,
+    /// Of the branches after the first few.
+    places: HashMap<Diagram, usize>,
+}
 
-impl Edges {
+impl Builder {
     fn push(&mut self, start: u32, to: Diagram) {
-        self.0.pop_if(|(last, _)| *last == start);
-        if self.0.last().is_none_or(|(_, last)| *last != to) {
-            self.0.push((start, to));
+        let branch = self.place(to);
+        self.push_placed(start, branch);
+    }
+
+    fn push_placed(&mut self, start: u32, branch: u32) {
+        if self.edges.last().is_none_or(|last| last.branch != branch) {
+            self.edges.push(Edge { start, branch });
         }
     }
 
+    /// The index of `branch`, which is added if it is new.
+    #[expect(clippy::cast_possible_truncation, reason = "MAX_NODES bounds it")]
+    fn place(&mut self, branch: Diagram) -> u32 {
+        let mut few = self.branches.iter().take(FEW_BRANCHES);
+        let known = few.position(|known| *known == branch);
+        if let Some(place) = known.or_else(|| self.places.get(&branch).copied()) {
+            return place as u32;
+        }
+        let place = self.branches.len();
+        if place >= FEW_BRANCHES {
+            self.places.insert(branch.clone(), place);
+        }
+        self.branches.push(branch);
+        place as u32
+    }
+
     fn finish(self, field: Field) -> Diagram {
-        if let [(_, only)] = &self.0[..] {
+        if let [only] = &self.branches[..] {
             return only.clone();
         }
-        let mut hasher = DefaultHasher::new();
-        (field, &self.0).hash(&mut hasher);
-        let (hash, edges) = (hasher.finish(), self.0.into());
-        Diagram::Split(Split { hash, field, edges }.into())
+        let table = EdgeTable {
+            hash: hash_of(&self.edges),
+            edges: self.edges.into(),
+        };
+        Split::diagram(field, table.into(), self.branches)
     }
 }
 
@@ -181,15 +285,16 @@ impl<'a> Combiner<'a> {
         if let Some(done) = self.done.get(&(one, other)) {
             return Ok(done.clone());
         }
-        let (mut left, mut right) = (Cursor::new(one, field), Cursor::new(other, field));
-        let mut edges = Edges::default();
-        let mut next = Some(0);
-        while let Some(start) = next {
-            edges.push(start, self.combine(left.at(start), right.at(start))?);
-            next = left.next().into_iter().chain(right.next()).min();
-        }
-        let nodes = edges.0.len() - 1;
-        let mut result = edges.finish(field);
+        let mut result = match (one.split_on(field), other.split_on(field)) {
+            (Some(left), Some(right)) if left.table != right.table => self.merge(left, right)?,
+            (Some(left), Some(right)) => {
+                self.map(left, left.branches.iter().zip(&right.branches))?
+            }
+            (Some(left), None) => self.map(left, left.branches.iter().map(|it| (it, other)))?,
+            (None, Some(right)) => self.map(right, right.branches.iter().map(|it| (one, it)))?,
+            (None, None) => unreachable!("the field is that of one of them"),
+        };
+        let nodes = result.split_on(field).map_or(0, |it| it.edges().len() - 1);
         if let Some(same) = self.distinct.get(&result) {
             result = same.clone();
         } else {
@@ -202,34 +307,68 @@ impl<'a> Combiner<'a> {
         }
         Ok(result)
     }
+
+    /// Where the edges of `split` serve both sides. `pairs` has what each of its branches joins.
+    fn map(
+        &mut self,
+        split: &Split,
+        pairs: impl Iterator<Item = (&'a Diagram, &'a Diagram)>,
+    ) -> Result<Diagram, TooLarge> {
+        let branches = pairs.map(|(one, other)| self.combine(one, other));
+        Ok(split.with_branches(branches.collect::<Result<_, _>>()?))
+    }
+
+    fn merge(&mut self, left: &'a Split, right: &'a Split) -> Result<Diagram, TooLarge> {
+        let [mut one, mut other] = [left, right].map(|split| Cursor { split, index: 0 });
+        let mut edges = Builder::default();
+        let mut next = Some(0);
+        while let Some(start) = next {
+            edges.push(start, self.combine(one.at(start), other.at(start))?);
+            next = one.next().into_iter().chain(other.next()).min();
+        }
+        Ok(edges.finish(left.field))
+    }
 }
 
-/// A place among a diagram's edges on one field. One that does not test it has a single edge.
+/// A place among a split's edges.
 struct Cursor<'a> {
-    current: &'a Diagram,
-    ahead: &'a [(u32, Diagram)],
+    split: &'a Split,
+    index: usize,
 }
 
 impl<'a> Cursor<'a> {
-    fn new(diagram: &'a Diagram, field: Field) -> Self {
-        let ahead = match diagram {
-            Diagram::Split(split) if split.field == field => &split.edges[..],
-            _ => &[],
-        };
-        let current = diagram;
-        Self { current, ahead }
-    }
-
     fn next(&self) -> Option<u32> {
-        self.ahead.first().map(|(start, _)| *start)
+        Some(self.split.edges().get(self.index + 1)?.start)
     }
 
+    /// `value` is never past the start of the next edge.
     fn at(&mut self, value: u32) -> &'a Diagram {
-        if let [(start, to), rest @ ..] = self.ahead
-            && *start == value
-        {
-            (self.current, self.ahead) = (to, rest);
-        }
-        self.current
+        self.index += usize::from(self.next() == Some(value));
+        self.split.follow(self.split.edges()[self.index])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A copy of its edges takes 8 bytes each, and up to twice that while it grows.
+    #[test]
+    fn a_long_list_is_not_copied_for_each_step() {
+        const RANGES: u128 = 1 << 15;
+        let [direct, proxy] = [Verdict::Direct, Verdict::Proxy].map(|it| Diagram::Leaf(only(it)));
+        let ranges = (1..=RANGES).map(|n| (4 * n, 4 * n + 1));
+        let mut list = Diagram::Leaf(0);
+        let building = allocation_counter::measure(|| {
+            list = Diagram::within(&[Field::Destination3], ranges);
+        });
+        assert!(u128::from(building.bytes_max) < 64 * RANGES, "{building:?}");
+        let steps = allocation_counter::measure(|| {
+            let outside = list.negated().unwrap().on(HIT, &proxy).unwrap();
+            let rules = outside.on(MISS, &direct).unwrap();
+            assert_eq!(rules.agreement(&rules).unwrap(), rules);
+            assert_eq!(rules.agreement(&proxy).unwrap(), proxy);
+        });
+        assert!(steps.bytes_total < 10_000, "{steps:?}");
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
-use anytls_common::rules::{FIRST_NODE, Field, Node};
+use anytls_common::rules::{FIRST_NODE, Node};
 
-use super::diagram::{Diagram, verdict};
+use super::diagram::{Diagram, Edge, Split, verdict};
 
 pub type Write<'a> = &'a mut dyn FnMut(u32, Node) -> Result<()>;
 
@@ -42,7 +42,7 @@ impl Layout {
         if let Some(link) = self.placed.get(diagram) {
             return Ok(*link);
         }
-        let link = self.search(split.field, &split.edges, write)?;
+        let link = self.search(split, split.edges(), write)?;
         self.placed.insert(diagram.clone(), link);
         Ok(link)
     }
@@ -52,17 +52,17 @@ impl Layout {
         self.placed = HashMap::new();
     }
 
-    fn search(&mut self, field: Field, edges: &[(u32, Diagram)], write: Write<'_>) -> Result<u32> {
-        if let [(_, only)] = edges {
-            return self.place(only, write);
+    fn search(&mut self, split: &Split, edges: &[Edge], write: Write<'_>) -> Result<u32> {
+        if let [only] = edges {
+            return self.place(split.follow(*only), write);
         }
         let (low, high) = edges.split_at(edges.len() / 2);
         let next = [
-            self.search(field, low, write)?,
-            self.search(field, high, write)?,
+            self.search(split, low, write)?,
+            self.search(split, high, write)?,
         ];
         ensure!(self.next < self.capacity, "the rules' map is full");
-        let (field, threshold) = (field as u32, high[0].0);
+        let (field, threshold) = (split.field as u32, high[0].start);
         let node = Node {
             field,
             threshold,
