@@ -13,7 +13,7 @@ use super::{DEFAULT_CONFIG, print_json};
 use crate::config::{self, Mode, Network};
 use crate::control::{self, Request};
 use crate::daemon::Setup;
-use crate::net::class;
+use crate::net::{UrlParts, class};
 use crate::route::{Decider, ExplainRequest, Explanation, Router};
 use crate::text::Printable;
 
@@ -150,9 +150,9 @@ fn resolve(name: String) -> Option<Vec<IpAddr>> {
 
 /// Also takes a pasted URL.
 fn destination(text: &str) -> Result<(String, u16)> {
-    let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
-    let text = rest.split(['/', '?', '#']).next().unwrap_or_default();
-    let usual = if scheme == "http" { 80 } else { 443 };
+    let url = UrlParts::of(text);
+    let text = url.authority;
+    let usual = if url.has_scheme("http") { 80 } else { 443 };
     if let Ok(both) = text.parse::<SocketAddr>() {
         return Ok((both.ip().to_string(), both.port()));
     }

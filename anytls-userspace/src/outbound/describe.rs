@@ -9,6 +9,7 @@ use super::node::{Condition, NodeExit};
 use super::provider::Provider;
 use super::{GroupInfo, GroupKind, NodeInfo, Overview, ProviderInfo, ProviderKind, Skipped};
 use crate::config::{NodeSource, Strategy};
+use crate::net::UrlParts;
 
 impl Exits {
     pub fn overview(&self) -> Overview {
@@ -99,11 +100,10 @@ impl Exits {
 }
 
 fn without_credentials(url: &str) -> String {
-    let (scheme, rest) = url.split_once("://").unwrap_or_default();
-    let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
-    format!(
-        "{scheme}://{}",
-        &rest[authority.rfind('@').map_or(0, |at| at + 1)..]
+    let user = UrlParts::of(url).user;
+    user.map_or_else(
+        || url.into(),
+        |user| url.replacen(&format!("{user}@"), "", 1),
     )
 }
 

@@ -1,6 +1,5 @@
 //! A provider's current list, and how it is read from disk.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -9,6 +8,7 @@ use parking_lot::Mutex;
 
 use super::Quota;
 use crate::config::{Download, NodeList, NodeSource, ProxyProvider, reader};
+use crate::file::Stamp;
 
 pub struct Provider {
     pub config: ProxyProvider,
@@ -27,9 +27,6 @@ pub struct State {
     pub stamp: Option<Stamp>,
 }
 
-/// Changes when a file is written or replaced.
-pub type Stamp = (u64, u64, Option<SystemTime>);
-
 impl Provider {
     pub(super) fn load(config: ProxyProvider) -> Self {
         let mut state = State::default();
@@ -37,11 +34,11 @@ impl Provider {
             NodeSource::Inline(list) => state.list = Arc::new(list.clone()),
             NodeSource::Http(subscription) if !subscription.path.exists() => {}
             NodeSource::Http(Download { path, .. }) | NodeSource::File { path, .. } => {
-                state.stamp = stamp(path);
+                state.stamp = Stamp::of(path);
                 match read(&config, path) {
                     Ok(list) => {
                         (state.list, state.on_disk) = (Arc::new(list), true);
-                        state.updated = state.stamp.and_then(|(.., modified)| modified);
+                        state.updated = state.stamp.map(|stamp| stamp.modified);
                     }
                     Err(error) => state.error = Some(error),
                 }
@@ -90,9 +87,4 @@ pub fn read(config: &ProxyProvider, path: &Path) -> Result<NodeList, String> {
     let list = reader::read_file(path, reader::MAX_BYTES)
         .and_then(|bytes| config.preparation.parse(&bytes));
     list.map_err(|error| error.in_file(path).to_string())
-}
-
-pub fn stamp(path: &Path) -> Option<Stamp> {
-    let metadata = path.metadata().ok()?;
-    Some((metadata.ino(), metadata.len(), metadata.modified().ok()))
 }

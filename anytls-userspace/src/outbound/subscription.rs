@@ -12,7 +12,7 @@ use super::download::{Batch, Get};
 use super::provider::{self, Provider};
 use super::relay::Outbounds;
 use crate::config::{Download, NodeList, NodeSource, Target};
-use crate::file;
+use crate::file::{self, Stamp};
 
 impl Provider {
     /// Whether it is a file that has been written since it was last read.
@@ -20,7 +20,7 @@ impl Provider {
         let NodeSource::File { path, .. } = &self.config.source else {
             return false;
         };
-        provider::stamp(path) != self.state.lock().stamp
+        Stamp::of(path) != self.state.lock().stamp
     }
 
     /// Downloads or reads the list now. Flows see it once the exits are built again.
@@ -88,7 +88,7 @@ impl Provider {
         let list = match &config.source {
             NodeSource::Inline(_) => return Ok(()),
             NodeSource::File { path, .. } => {
-                self.state.lock().stamp = provider::stamp(path);
+                self.state.lock().stamp = Stamp::of(path);
                 provider::read(config, path)?
             }
             NodeSource::Http(_) => config

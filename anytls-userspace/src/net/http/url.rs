@@ -2,13 +2,14 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hyper::Request;
 use hyper::header::{AUTHORIZATION, HOST};
 use hyper::http::request::Builder;
-use hyper::{Request, Uri};
+use hyper::http::uri::{Authority, PathAndQuery};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
 use super::error::Error;
-use crate::net::Address;
+use crate::net::{Address, UrlParts};
 
 /// What people leave unescaped in the URLs that they paste, besides other alphabets.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
@@ -32,34 +33,31 @@ impl Url {
     }
 
     fn split(text: &str) -> Option<Self> {
-        let text = text.trim().split('#').next()?;
-        let uri: Uri = utf8_percent_encode(text, ESCAPED)
-            .to_string()
-            .parse()
-            .ok()?;
-        let (secure, default_port) = match uri.scheme_str()? {
+        let text = utf8_percent_encode(text.trim(), ESCAPED).to_string();
+        let parts = UrlParts::of(&text);
+        let (secure, default_port) = match &*parts.scheme.to_ascii_lowercase() {
             "https" => (true, 443),
             "http" => (false, 80),
             _ => return None,
         };
-        let authority = uri.authority()?.as_str();
-        let (user, authority) = match authority.rsplit_once('@') {
-            Some((user, rest)) => (Some(user.to_owned()), rest),
-            None => (None, authority),
+        let (host, port) = parts.host_and_port()?;
+        let port = match port {
+            "" => default_port,
+            port => port.parse().ok()?,
         };
-        let port = match authority.strip_prefix(uri.host()?)? {
-            "" | ":" => default_port,
-            port => port.strip_prefix(':')?.parse().ok()?,
-        };
-        let host = uri.host()?.trim_matches(['[', ']']).to_ascii_lowercase();
-        let query = uri.query().map(|query| format!("?{query}"));
+        let host = host.to_ascii_lowercase();
+        let mark = if parts.query.is_empty() { "" } else { "?" };
+        let path_and_query = format!("{}{mark}{}", without_dots(parts.path), parts.query);
+        // Else the request would fail, and only when it is sent.
+        Authority::try_from(parts.authority).ok()?;
+        PathAndQuery::try_from(&*path_and_query).ok()?;
         Some(Self {
             secure,
             address: Address::new(&host, port)?,
             host,
-            authority: authority.into(),
-            user,
-            path_and_query: without_dots(uri.path()) + &query.unwrap_or_default(),
+            authority: parts.authority.into(),
+            user: parts.user.map(String::from),
+            path_and_query,
         })
     }
 
