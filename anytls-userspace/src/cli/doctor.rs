@@ -42,6 +42,8 @@ pub struct Options {
 struct Check {
     subject: String,
     ok: bool,
+    /// Worth reading, but no failure.
+    warning: bool,
     detail: String,
     remedy: Option<String>,
 }
@@ -51,8 +53,16 @@ impl Check {
         Self {
             subject: subject.into(),
             ok: true,
+            warning: false,
             detail: detail.into(),
             remedy: None,
+        }
+    }
+
+    fn warned(subject: impl Into<String>, detail: impl Into<String>) -> Self {
+        Self {
+            warning: true,
+            ..Self::passed(subject, detail)
         }
     }
 
@@ -64,13 +74,18 @@ impl Check {
         Self {
             subject: subject.into(),
             ok: false,
+            warning: false,
             detail: detail.into(),
             remedy: Some(remedy.into()),
         }
     }
 
     fn print(&self, out: &mut impl Write) -> std::io::Result<()> {
-        let mark = if self.ok { "ok  " } else { "FAIL" };
+        let mark = match (self.ok, self.warning) {
+            (false, _) => "FAIL",
+            (true, true) => "warn",
+            (true, false) => "ok  ",
+        };
         writeln!(
             out,
             "{mark} {}: {}",
@@ -104,6 +119,10 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
     let mut nodes = Vec::new();
     if let Ok(setup) = setup {
         let lists = lists::survey(&setup, socket);
+        let mut warnings = setup.config_warnings;
+        warnings.append(setup.node_warnings);
+        let warned = |line: String| Check::warned("config", line);
+        report(warnings.lines().into_iter().map(warned).collect())?;
         report(lists.iter().map(check_list).collect())?;
         resolver = Bootstrap::new(&setup.config, Router::new(setup.rule_set).into());
         nodes.extend(setup.config.nodes.into_iter().map(Arc::new));
@@ -142,7 +161,8 @@ fn check_list(list: &ListStatus) -> Check {
     let remedy = "check its URL, start the gateway, and run `anytls-gateway lists update`";
     match lists::trouble(list) {
         Some(trouble) => Check::failed(lists::label(list), trouble, remedy),
-        None => Check::passed(lists::label(list), lists::summary(list)),
+        None if list.warnings.is_empty() => Check::passed(lists::label(list), lists::summary(list)),
+        None => Check::warned(lists::label(list), list.warnings.join("; ")),
     }
 }
 

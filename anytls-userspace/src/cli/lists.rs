@@ -82,6 +82,12 @@ pub fn trouble(list: &ListStatus) -> Option<String> {
     Some(format!("{effect}: {}", cause.unwrap_or(pending)))
 }
 
+/// Those that [`trouble`] does not give as its cause.
+pub fn other_warnings(list: &ListStatus) -> impl Iterator<Item = &String> {
+    let is_first_told = list.missing && list.last_error.is_none();
+    list.warnings.iter().skip(usize::from(is_first_told))
+}
+
 /// What the files on disk show, or else what a running gateway knows about the same lists.
 pub fn survey(setup: &Setup, socket: &Path) -> Vec<ListStatus> {
     let fetches = Fetches::default();
@@ -152,10 +158,7 @@ fn table(lists: &[ListStatus], width: usize) -> Vec<String> {
     let mut lines = Vec::from_iter(rows.next());
     for (list, row) in lists.iter().zip(rows) {
         lines.push(row);
-        let trouble = trouble(list);
-        let is_told = |warning: &&String| trouble.as_ref().is_some_and(|it| it.ends_with(*warning));
-        let warnings = list.warnings.iter().filter(|warning| !is_told(warning));
-        for note in trouble.iter().chain(warnings) {
+        for note in trouble(list).iter().chain(other_warnings(list)) {
             let wrapped = layout::wrap(note, width.saturating_sub(2)).into_iter();
             lines.extend(wrapped.map(|line| format!("  {}", style(line).yellow())));
         }

@@ -262,6 +262,19 @@ fn keys_that_change_no_route_are_warnings_at_most() {
 }
 
 #[test]
+fn name_servers_load_as_templates_spell_them() {
+    for dns in [
+        "{enable: true}",
+        "{enable: true, nameserver: ['127.0.0.1#lo']}",
+        "{enable: true, nameserver: ['https://203.0.113.1/dns-query#h3']}",
+        "{enable: true, nameserver: ['https://203.0.113.1/dns-query#a&h3=true']}",
+    ] {
+        let config = loaded(&file(&format!("dns: {dns}"))).config;
+        assert!(config.dns.service.is_some(), "{dns}");
+    }
+}
+
+#[test]
 fn nodes_of_other_protocols_make_one_warning_however_many() {
     let mut text = file("");
     for index in 0..5000 {

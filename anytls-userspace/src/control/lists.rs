@@ -68,11 +68,15 @@ impl ListStatus {
 
     fn note(&mut self, record: FetchRecord) {
         self.updating = record.is_running;
-        self.last_error = record.error;
+        self.last_error = record.error.or(self.last_error.take());
         self.updated = record.succeeded_at.and_then(seconds).or(self.updated);
-        let unsaved = |error| format!("it is only in memory, and is lost at a restart: {error}");
-        self.warnings.extend(record.save_error.map(unsaved));
+        self.warnings
+            .extend(record.save_error.as_deref().map(unsaved));
     }
+}
+
+fn unsaved(error: &str) -> String {
+    format!("it is only in memory, and is lost at a restart: {error}")
 }
 
 impl View {
@@ -142,10 +146,13 @@ fn subscription(provider: &Provider) -> ListStatus {
         // Even its host says whose customer the user is.
         NodeSource::Http(download) => ("its URL".into(), Some(&*download.path)),
     };
-    let nodes = provider.list().nodes.len();
+    let state = provider.state.lock().clone();
+    let unsaved = state.save_error.as_deref().map(unsaved);
     ListStatus {
         missing: provider.is_awaited(),
-        entries: Some(nodes),
+        entries: Some(state.list.nodes.len()),
+        last_error: state.error,
+        warnings: (state.list.describe_skipped().into_iter().chain(unsaved)).collect(),
         ..ListStatus::new(ListKind::Subscription, &provider.config.name, source, copy)
     }
 }

@@ -43,6 +43,9 @@ pub struct Status {
     pub dns: Option<dns::Report>,
     #[serde(default)]
     pub lists: Vec<ListStatus>,
+    /// About the config and the nodes in force, the most important first.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -108,7 +111,17 @@ impl View {
             process: Process::measure(),
             devices: self.devices(),
             lists: self.lists(),
+            warnings: self.warnings(),
         }
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.config_warnings.lock().clone();
+        warnings.append(self.exits.warnings());
+        for provider in self.exits.providers() {
+            warnings.append(provider.list().warnings.clone());
+        }
+        warnings.lines()
     }
 
     /// It blocks.

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 
 use super::command::Commands;
 use super::fetches::Fetches;
+use crate::config::Warnings;
 use crate::datapath::Datapath;
 use crate::dns::Dns;
 use crate::flows::Flows;
@@ -27,6 +29,7 @@ pub struct View {
     /// Absent without a `lan` section.
     pub datapath: Option<Arc<Datapath>>,
     pub fetches: Arc<Fetches>,
+    pub config_warnings: Mutex<Warnings>,
     pub commands: Commands,
 }
 

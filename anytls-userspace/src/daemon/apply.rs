@@ -51,6 +51,7 @@ impl Gateway {
             })
         });
         let config = config.await?.expect("the change has a config");
+        *self.view.config_warnings.lock() = setup.config_warnings;
         self.fetcher.fetches.set_dashboard(config.dashboard.clone());
         self.refresher.keep(Remote::all(&self.fetcher, &self.exits));
         self.dns_listener.apply(&config, &self.inbound).await;
@@ -139,9 +140,9 @@ impl Gateway {
     }
 
     async fn rebuild_exits(&mut self) -> Result<()> {
-        let known = self.exits.warnings();
+        let known = self.exits.warnings().lines();
         let changed = self.change_exits(|exits| Ok(exits.prepare_update())).await;
-        log_new(&self.exits.warnings(), &known);
+        log_new(&self.exits.warnings().lines(), &known);
         // A download that has failed may have lacked a node.
         self.refresher.retry_soon();
         changed.inspect_err(|error| warn!("the old nodes stay in use: {error:#}"))

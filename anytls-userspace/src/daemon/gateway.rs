@@ -48,7 +48,7 @@ pub struct Gateway {
     pub controller: Controller,
     /// Where the LAN's flows arrive, until they are served.
     listeners: Option<Listeners>,
-    view: Arc<View>,
+    pub view: Arc<View>,
     pub names: NameKeeper,
     /// Tasks that run for as long as we do.
     services: JoinSet<()>,
@@ -108,6 +108,7 @@ impl Gateway {
             dns: dns.clone(),
             datapath: datapath.clone(),
             fetches: fetcher.fetches.clone(),
+            config_warnings: parking_lot::Mutex::default(),
             commands,
         });
         let gateway = Self {

@@ -12,6 +12,10 @@ pub struct Setup {
     pub rule_set: RuleSet,
     /// To be printed, the most important first.
     pub warnings: Vec<String>,
+    /// Those of them that hold for as long as the config does.
+    pub config_warnings: Warnings,
+    /// Those about nodes and groups, which the next subscription may change.
+    pub node_warnings: Warnings,
 }
 
 impl Setup {
@@ -22,10 +26,12 @@ impl Setup {
 
     /// Takes over the lists in force where their files have not changed.
     pub fn reload(path: &Path, in_force: &Lists) -> Result<Self, config::Error> {
-        let mut warnings = Warnings::default();
-        let config = config::load(path, &mut warnings)?;
+        let (mut config_warnings, mut node_warnings) = (Warnings::default(), Warnings::default());
+        let config = config::load(path, &mut config_warnings)?;
         let providers =
-            Providers::load(&config, &mut warnings).map_err(|error| error.in_file(path))?;
+            Providers::load(&config, &mut node_warnings).map_err(|error| error.in_file(path))?;
+        let mut warnings = config_warnings.clone();
+        warnings.append(node_warnings.clone());
         let rule_set = RuleSet::new(&config, in_force).map_err(|error| error.in_file(path))?;
         for message in rule_set.warnings() {
             warnings.add(Warning::new(Rank::Traffic, message));
@@ -35,6 +41,8 @@ impl Setup {
             providers,
             rule_set,
             warnings: warnings.lines(),
+            config_warnings,
+            node_warnings,
         })
     }
 }

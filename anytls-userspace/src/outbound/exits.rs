@@ -20,7 +20,7 @@ use super::refusal::{Refusal, missing};
 use super::resolver::NodeAddresses;
 use super::table::{ExitTable, Sources};
 use crate::anytls::{NodeReport, Pool, TlsConnector};
-use crate::config::{Config, Strategy, Target, quote};
+use crate::config::{Config, Strategy, Target, Warnings, quote};
 use crate::flow::Error;
 use crate::net::Resolver;
 use crate::route::Shortcuts;
@@ -176,8 +176,8 @@ impl Exits {
     }
 
     /// About groups that do not lead where the file meant them to.
-    pub fn warnings(&self) -> Vec<String> {
-        self.table().warnings().lines()
+    pub fn warnings(&self) -> Warnings {
+        self.table().warnings()
     }
 
     pub fn providers(&self) -> Vec<Arc<Provider>> {

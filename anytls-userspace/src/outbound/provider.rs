@@ -23,6 +23,8 @@ pub struct State {
     pub updated: Option<SystemTime>,
     pub quota: Option<Quota>,
     pub error: Option<String>,
+    /// Why `list` is only in memory.
+    pub save_error: Option<String>,
     /// Of the file when it was last read.
     pub stamp: Option<Stamp>,
 }

@@ -106,14 +106,13 @@ impl Provider {
             } else {
                 file::replace(path, body)
             };
-            self.state.lock().on_disk = saved.is_ok();
-            if let Err(error) = saved {
-                warn!(
-                    "provider {}: cannot save the list as {}: {error}",
-                    config.name,
-                    path.display()
-                );
+            let error = (saved.err()).map(|it| format!("cannot write {}: {it}", path.display()));
+            let mut state = self.state.lock();
+            if let (Some(error), None) = (&error, &state.save_error) {
+                let name = &config.name;
+                warn!("provider {name} is used from memory, and is lost at a restart: {error}");
             }
+            (state.on_disk, state.save_error) = (error.is_none(), error);
         }
         let mut state = self.state.lock();
         state.updated = Some(SystemTime::now());

@@ -230,13 +230,18 @@ fn with_full_or_read_only_flash_downloads_serve_from_memory() {
     });
     site.put("list", names);
     site.put("geosite.dat", fs::read(tools::geosite()).unwrap());
+    site.put(
+        "nodes",
+        format!("anytls://{PASSWORD}@{}#n", server.endpoint()),
+    );
     let (dir, base) = (lab.dir().display(), format!("http://{}", FILES.v4));
     lab.router.sh(&format!(
-        "cd {dir}; mkdir rules geodata
-         mount -t tmpfs -o size=16k flash rules; mount -t tmpfs -o ro flash geodata"
+        "cd {dir}; mkdir rules geodata proxies; mount -t tmpfs -o size=16k flash rules
+         mount -t tmpfs -o ro flash geodata; mount -t tmpfs -o ro flash proxies"
     ));
     let rest = format!(
         "geox-url: {{geosite: '{base}/geosite.dat'}}\n\
+         proxy-providers: {{sub: {{type: http, url: '{base}/nodes'}}}}\n\
          rule-providers: {{l: {{type: http, behavior: domain, url: '{base}/list'}}}}"
     );
     let rules = ["RULE-SET,l,DIRECT".into(), "GEOSITE,openai,REJECT".into()];
@@ -252,12 +257,48 @@ fn with_full_or_read_only_flash_downloads_serve_from_memory() {
             .wait_log("geosite is used from memory")
             .contains("Read-only")
     );
+    gateway.wait_log("provider sub is used from memory");
     gateway.reload(&yaml).unwrap();
+    assert_eq!(list(&gateway, "sub")["entries"], 1);
     assert_eq!(rule_for(&gateway, "n19999.example"), "RULE-SET,l,DIRECT");
     assert_eq!(rule_for(&gateway, "openai.com"), "GEOSITE,openai,REJECT");
     assert_eq!(site.routes("list").len(), 1);
     assert_eq!(lab.router.sh(&format!("ls -A {dir}/rules")).trim(), "");
-    assert!(gateway.cli(&["lists"]).unwrap().contains("only in memory"));
+    for command in [&["lists"][..], &["status", "--all", "--no-audit"]] {
+        let shown = gateway.cli(command).unwrap();
+        assert_eq!(shown.matches("it is only in memory").count(), 3, "{shown}");
+    }
+    assert_eq!(check(&gateway, "geosite")["warning"], true);
+}
+
+#[test]
+fn a_configs_warnings_show_until_a_reload_removes_their_cause() {
+    let lab = Lab::new();
+    let server = lab.server();
+    let doubtful = "colour: blue\nexternal-controller: 0.0.0.0:9090";
+    let gateway = lab.gateway(&config(&[server.node()], doubtful));
+    let screen = gateway.cli(&["status", "--no-audit"]).unwrap();
+    let warnings: Vec<_> = screen
+        .lines()
+        .filter(|it| it.starts_with("Warning"))
+        .collect();
+    assert_eq!(warnings.len(), 2, "{screen}");
+    assert!(warnings[0].contains("the API and its dashboard are off"));
+    assert!(warnings[1].contains("`colour"), "{screen}");
+    assert!(lab.router.ss("-lt sport 9090").is_empty());
+    let path = gateway.config_path().to_str().unwrap();
+    let report = gateway.cli(&["doctor", "-c", path]).unwrap();
+    assert_eq!(report.matches("warn config: ").count(), 2, "{report}");
+
+    // A refused file's warnings are not those of the config in force.
+    assert!(
+        gateway
+            .reload("mixed-port: 7890\nproxies: ['anytls://p@h.example']")
+            .is_err()
+    );
+    assert_eq!(gateway.status()["warnings"].as_array().unwrap().len(), 2);
+    gateway.reload(&config(&[server.node()], "")).unwrap();
+    assert_eq!(gateway.status()["warnings"], json!([]));
 }
 
 #[test]

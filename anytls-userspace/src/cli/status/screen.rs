@@ -19,6 +19,7 @@ const RECENT: u64 = 300;
 /// For the devices' gap, heading and rows, however many nodes there are.
 const DEVICE_LINES: usize = 5;
 const LIST_LINES: usize = 7;
+const WARNING_LINES: usize = 3;
 const MAX_MISMATCHES: usize = 3;
 
 pub struct Screen<'a> {
@@ -90,6 +91,7 @@ impl Screen<'_> {
         }));
         lines.extend(self.names());
         lines.extend(self.lists());
+        lines.extend(self.warnings());
         let close_wait = self
             .audit
             .map(|audit| format!("   CLOSE_WAIT {}", audit.close_wait));
@@ -173,6 +175,25 @@ impl Screen<'_> {
         };
         let troubles = fit(troubles.collect(), room, "list");
         overall.into_iter().chain(troubles).collect()
+    }
+
+    /// On one screen, each gets only a line.
+    fn warnings(&self) -> Vec<String> {
+        let of_lists = self.status.lists.iter().flat_map(|list| {
+            lists::other_warnings(list).map(|it| format!("{}: {it}", lists::label(list)))
+        });
+        let (room, each) = if self.height == usize::MAX {
+            (usize::MAX, usize::MAX)
+        } else {
+            (WARNING_LINES, 1)
+        };
+        let entries = (self.status.warnings.iter().cloned().chain(of_lists)).map(|text| {
+            let lines = layout::wrap(&text, self.width.saturating_sub(LABEL_WIDTH));
+            let labels = std::iter::once("Warning").chain(std::iter::repeat(""));
+            let line = |(label, line)| labelled(label, &style(line).yellow().to_string());
+            labels.zip(lines).take(each).map(line).collect()
+        });
+        fit(entries.collect(), room, "warning")
     }
 
     fn rate(&self, label: &str, total: u64, pick: fn(&Rate) -> u64) -> String {
