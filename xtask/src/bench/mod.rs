@@ -3,6 +3,7 @@
 mod bad_path;
 mod bulk;
 mod direct;
+mod downloads;
 mod first_byte;
 mod kernel;
 mod memory;
@@ -31,7 +32,7 @@ pub struct Args {
     /// Measure only these gateways
     #[arg(long, value_delimiter = ',', default_values = ["ours", "sing-box", "mihomo"])]
     only: Vec<Contender>,
-    /// How many times to measure each; `scale`, `subscription`, `failover` and most of `bad-path` take a third as many
+    /// How many times to measure each; the slow rows take a third as many
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=15))]
     rounds: u8,
     /// Also write the figures into docs/performance.md: those of every row, or of `bad-path` alone
@@ -66,6 +67,8 @@ enum Row {
     Stalled,
     /// Memory and time to start with a country's domains and prefixes, and ten times as many
     Rules,
+    /// Peak memory while real geodata and the largest lists are downloaded
+    FirstBoot,
     /// Time and memory for a subscription of 1,000 nodes
     Subscription,
     /// New flows after the node of a fallback group has died
@@ -126,7 +129,9 @@ impl Row {
         note: &mut dyn FnMut(Contender, Result<Readings>),
     ) {
         let rounds = match self {
-            Self::Scale | Self::Subscription | Self::Failover => args.rounds.div_ceil(3),
+            Self::Scale | Self::FirstBoot | Self::Subscription | Self::Failover => {
+                args.rounds.div_ceil(3)
+            }
             _ => args.rounds,
         };
         // Taking turns spreads the machine's drift over all of them.
@@ -145,6 +150,7 @@ impl Row {
             Self::Subscription => nodes::subscription,
             Self::Failover => nodes::failover,
             Self::Rules => rules::large,
+            Self::FirstBoot => downloads::first_boot,
             Self::Stalled => recovery::stalled_readers,
             Self::BadPath => return bad_path::run(&stage.binary, &args.only, rounds, note),
         };
