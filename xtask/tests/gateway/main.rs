@@ -37,4 +37,5 @@ mod tables;
 mod terminal;
 mod tls;
 mod udp;
+mod upgrade;
 mod vm_only;
