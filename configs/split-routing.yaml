@@ -1,5 +1,5 @@
 # A household in China: local sites go direct, ads are blocked, the TV is left alone, and the rest
-# goes through a node. It needs geosite.dat and geoip.dat. See docs/routing.md.
+# goes through a node. See docs/routing.md.
 lan:
   interfaces: [br-lan, br-guest]
 
@@ -18,7 +18,8 @@ dns:
   direct-nameserver: [223.5.5.5]
   default-nameserver: [223.5.5.5]
 
-# Where OpenWrt's v2ray-geosite and v2ray-geoip packages put them.
+# Where OpenWrt's v2ray-geosite and v2ray-geoip packages put them. If they are not there, the
+# categories in use are downloaded.
 geodata:
   geosite: /usr/share/v2ray/geosite.dat
   geoip: /usr/share/v2ray/geoip.dat
