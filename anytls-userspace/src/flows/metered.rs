@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
-use super::Record;
+use super::record::Record;
 use crate::flow::{Datagram, DatagramEndpoint, Endpoint, Spliced};
 use crate::stats::Counters;
 
