@@ -1,4 +1,4 @@
-//! `explain`: which rule a flow would meet, and where it would go.
+//! `explain`: which rule a flow would meet, where it would go, and how earlier ones have failed.
 
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
@@ -8,14 +8,18 @@ use std::sync::mpsc;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use serde::Serialize;
 
-use super::{DEFAULT_CONFIG, print_json};
+use super::{DEFAULT_CONFIG, failed, print_json};
 use crate::config::{self, Mode, Network};
-use crate::control::{self, Request};
+use crate::control::{self, FailedFlowStatus, FlowStatus, Request};
 use crate::daemon::Setup;
 use crate::net::{UrlParts, class};
 use crate::route::{Decider, ExplainRequest, Explanation, Router};
 use crate::text::Printable;
+
+/// `flows --failed` has the rest.
+const FAILURES_SHOWN: usize = 3;
 
 #[derive(Args)]
 pub struct Options {
@@ -45,6 +49,14 @@ pub struct Options {
     json: bool,
 }
 
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    explanation: Explanation,
+    /// Newest first.
+    failures: Vec<FailedFlowStatus>,
+}
+
 pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<ExitCode> {
     let (host, port) = &options.destination;
     let literal = host.parse().ok();
@@ -71,16 +83,36 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
         }
         None => None,
     };
-    let explanation = match offline {
-        Some(setup) => by_config(setup, question),
-        None => control::ask(socket, &Request::Explain(question))?,
+    let (explanation, mut failures): (_, Vec<FailedFlowStatus>) = match offline {
+        Some(setup) => (by_config(setup, question), Vec::new()),
+        None => (
+            control::ask(socket, &Request::Explain(question))?,
+            control::ask(socket, &Request::FailedFlows)?,
+        ),
+    };
+    failures.retain(|FailedFlowStatus { flow, .. }| {
+        options.from.is_none_or(|from| from == flow.source.ip())
+            && (is_to_site(flow, &explanation) || literal.is_some() && flow.address == literal)
+    });
+    let report = Report {
+        explanation,
+        failures,
     };
     if options.json {
-        print_json(out, &explanation)?;
+        print_json(out, &report)?;
     } else {
-        print(out, &explanation)?;
+        print(out, &report)?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// On any port, and to any name below it: a page fails when one of its parts does.
+fn is_to_site(flow: &FlowStatus, site: &Explanation) -> bool {
+    let dotted = |name: &str| format!(".{}", name.trim_end_matches('.').to_ascii_lowercase());
+    match (&flow.name, &site.name) {
+        (Some(name), Some(site)) => dotted(name).ends_with(&dotted(site)),
+        _ => site.address.is_some() && flow.address == site.address,
+    }
 }
 
 fn by_config(
@@ -100,7 +132,8 @@ fn by_config(
     router.explain(&question, is_local)
 }
 
-fn print(out: &mut impl Write, found: &Explanation) -> Result<()> {
+fn print(out: &mut impl Write, report: &Report) -> Result<()> {
+    let found = &report.explanation;
     let host = match (&found.name, found.address) {
         (Some(name), Some(address)) => format!("{name} ({address})"),
         (name, address) => (name.clone().or(address.map(|it| it.to_string()))).unwrap_or_default(),
@@ -133,6 +166,15 @@ fn print(out: &mut impl Write, found: &Explanation) -> Result<()> {
     if found.needs_address {
         let note = "the name did not resolve, and its address could change this: give --address";
         line("note:", note)?;
+    }
+    for failure in report.failures.iter().take(FAILURES_SHOWN) {
+        line("failed:", &failed::sentence(failure))?;
+    }
+    if let more @ 1.. = report.failures.len().saturating_sub(FAILURES_SHOWN) {
+        line(
+            "failed:",
+            &format!("{more} more, which `flows --failed` lists"),
+        )?;
     }
     Ok(())
 }

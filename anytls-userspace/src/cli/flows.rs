@@ -11,8 +11,9 @@ use anyhow::{Result, bail, ensure};
 use clap::{Args, Subcommand, ValueEnum};
 use ipnet::IpNet;
 
+use super::failed;
 use super::layout::{self, Cell, Column, age, bytes, count};
-use crate::control::{self, DeviceStatus, FlowStatus, Request};
+use crate::control::{self, DeviceStatus, FailedFlowStatus, FlowStatus, Request};
 
 /// So many fit in one request.
 const IDS_AT_ONCE: usize = 2000;
@@ -28,6 +29,7 @@ Flows that the kernel forwards directly never reach the daemon, and are not list
 Examples:
   anytls-gateway flows --sort bytes
   anytls-gateway flows --device 192.168.1.23 --name example.org
+  anytls-gateway flows --failed --name example.org
   anytls-gateway flows close 17 18
   anytls-gateway flows close --node tokyo"
 )]
@@ -36,6 +38,9 @@ pub struct Options {
     action: Option<Action>,
     #[command(flatten)]
     filter: Filter,
+    /// List the flows that have failed lately, newest first, each with its cause
+    #[arg(long, conflicts_with = "sort")]
+    failed: bool,
     /// Put the oldest or the largest first
     #[arg(long, value_enum, default_value_t = Order::Age)]
     sort: Order,
@@ -98,14 +103,28 @@ struct Filter {
 }
 
 pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<ExitCode> {
-    let mut flows: Vec<FlowStatus> = control::ask(socket, &Request::Flows)?;
     let devices: Vec<DeviceStatus> = control::ask(socket, &Request::Devices)?;
     let owners = devices
         .iter()
         .flat_map(|it| it.addresses.iter().map(move |ip| (*ip, it)));
     let owners: HashMap<_, _> = owners.collect();
     let owner = |flow: &FlowStatus| owners.get(&flow.source.ip()).copied();
+    let width = layout::terminal_size().map_or(usize::MAX, |(_, width)| width);
 
+    if options.failed {
+        let mut flows: Vec<FailedFlowStatus> = control::ask(socket, &Request::FailedFlows)?;
+        flows.retain(|it| options.filter.passes(&it.flow, owner(&it.flow)));
+        if options.json {
+            super::print_json(out, &flows)?;
+        } else if flows.is_empty() {
+            writeln!(out, "no failed flows")?;
+        } else {
+            let rows = failed::table(&flows, |flow| device(flow, owner(flow)), width);
+            writeln!(out, "{}", rows.join("\n"))?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+    let mut flows: Vec<FlowStatus> = control::ask(socket, &Request::Flows)?;
     if let Some(Action::Close {
         ids,
         filter,
@@ -130,7 +149,6 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
     } else if flows.is_empty() {
         writeln!(out, "no flows")?;
     } else {
-        let width = layout::terminal_size().map_or(usize::MAX, |(_, width)| width);
         let rows = flows.iter().map(|flow| row(flow, owner(flow)));
         writeln!(out, "{}", table(rows, width).join("\n"))?;
     }
@@ -204,16 +222,20 @@ fn prefix(text: &str) -> Result<IpNet, &'static str> {
         .map_err(|_| "expected an address, or a prefix such as 192.0.2.0/24")
 }
 
+fn device(flow: &FlowStatus, owner: Option<&DeviceStatus>) -> String {
+    let name = owner.and_then(|owner| owner.name.clone());
+    name.unwrap_or_else(|| flow.source.ip().to_string())
+}
+
 fn row(flow: &FlowStatus, owner: Option<&DeviceStatus>) -> [String; 11] {
     let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
-    let name = owner.and_then(|owner| owner.name.clone());
     let destination = flow
         .address
         .map(|address| SocketAddr::new(address, flow.port));
     [
         flow.id.to_string(),
         flow.network.clone(),
-        name.unwrap_or_else(|| flow.source.ip().to_string()),
+        device(flow, owner),
         destination.map_or_else(|| format!(":{}", flow.port), |it| it.to_string()),
         or_dash(flow.name.clone()),
         or_dash(flow.rule.clone()),

@@ -3,6 +3,7 @@
 mod devices;
 mod doctor;
 mod explain;
+mod failed;
 mod flows;
 mod layout;
 mod lists;
@@ -64,7 +65,7 @@ enum Command {
     Check(ConfigFile),
     /// Show what the running gateway is doing, and check it for leaks
     Status(status::Options),
-    /// List the flows that the gateway carries, or close some
+    /// List the flows that the gateway carries or that have failed, or close some
     Flows(Box<flows::Options>),
     /// Show each LAN device's traffic, direct and proxied
     Devices(devices::Options),

@@ -1,4 +1,4 @@
-//! Open flows, as `flows --json` prints them.
+//! Open and failed flows, as `flows --json` prints them.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::View;
 use crate::config::Network;
 use crate::flow::InboundKind;
-use crate::flows::Record;
+use crate::flows::{FailedFlow, Record};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FlowStatus {
@@ -28,9 +28,27 @@ pub struct FlowStatus {
     pub age_seconds: u64,
 }
 
+/// The latest of `count` flows that failed in the same way.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FailedFlowStatus {
+    #[serde(flatten)]
+    pub flow: FlowStatus,
+    pub cause: String,
+    pub error: String,
+    /// From its start to its failure.
+    pub duration_ms: u64,
+    pub seconds_ago: u64,
+    pub count: u32,
+    pub first_seconds_ago: u64,
+}
+
 impl View {
     pub(super) fn list_flows(&self) -> Vec<FlowStatus> {
         self.flows.all().iter().map(|it| (&**it).into()).collect()
+    }
+
+    pub(super) fn list_failed_flows(&self) -> Vec<FailedFlowStatus> {
+        self.flows.failed().iter().map(Into::into).collect()
     }
 
     /// Returns those that were still open.
@@ -43,7 +61,6 @@ impl View {
 impl From<&Record> for FlowStatus {
     fn from(record: &Record) -> Self {
         let flow = &record.metadata;
-        let (node, session) = record.session().unzip();
         Self {
             id: record.id,
             inbound: flow.inbound_kind,
@@ -57,11 +74,26 @@ impl From<&Record> for FlowStatus {
                 payload => format!("{},{payload}", rule.kind),
             }),
             exit: record.exit.to_string(),
-            node: node.as_deref().map(Into::into),
-            session,
+            node: record.node().as_deref().map(Into::into),
+            session: record.session(),
             bytes_up: record.bytes_up.get(),
             bytes_down: record.bytes_down.get(),
             age_seconds: record.opened.elapsed().as_secs(),
+        }
+    }
+}
+
+impl From<&FailedFlow> for FailedFlowStatus {
+    fn from(failed: &FailedFlow) -> Self {
+        let duration = failed.failed - failed.record.opened;
+        Self {
+            flow: (&*failed.record).into(),
+            cause: failed.cause().into(),
+            error: failed.message(),
+            duration_ms: duration.as_millis().try_into().unwrap_or(u64::MAX),
+            seconds_ago: failed.failed.elapsed().as_secs(),
+            count: failed.count,
+            first_seconds_ago: failed.first_failed.elapsed().as_secs(),
         }
     }
 }

@@ -21,7 +21,7 @@ pub use command::{Command, Commands, Outcome};
 pub use dashboard::{Dashboard, Receipt};
 pub use devices::DeviceStatus;
 pub use fetches::{FetchRecord, Fetches, ListKind};
-pub use flows::FlowStatus;
+pub use flows::{FailedFlowStatus, FlowStatus};
 pub use http::Controller;
 pub use lists::{ListStatus, describe_lists};
 pub use publish::publish;

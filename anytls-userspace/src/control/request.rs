@@ -20,6 +20,8 @@ pub enum Request {
     Devices,
     /// Answered with a list of [`FlowStatus`](super::FlowStatus).
     Flows,
+    /// Answered with a list of [`FailedFlowStatus`](super::FailedFlowStatus).
+    FailedFlows,
     /// Answered with those of the ids that were open.
     CloseFlows(Vec<u64>),
     /// Answered with the new config's warnings.
@@ -55,6 +57,7 @@ impl Request {
             }
             Self::Devices => view.aside(|it| encode(it.devices())).await?,
             Self::Flows => view.aside(|it| encode(it.list_flows())).await?,
+            Self::FailedFlows => view.aside(|it| encode(it.list_failed_flows())).await?,
             Self::CloseFlows(ids) => encode(view.close_flows(&ids)),
             Self::Nodes => view.aside(|it| encode(it.exits.overview())).await?,
             Self::Select { group, member } => {

@@ -52,6 +52,13 @@ impl Flow {
         }
     }
 
+    pub fn failed_on(&mut self, node: &str) {
+        match self {
+            Self::Tcp(flow) => flow.endpoint.failed_on(node),
+            Self::Udp(flow) => flow.endpoint.failed_on(node),
+        }
+    }
+
     pub fn is_udp(&self) -> bool {
         matches!(self, Self::Udp(_))
     }

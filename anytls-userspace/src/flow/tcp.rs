@@ -28,6 +28,9 @@ pub trait Endpoint: AsyncRead + AsyncWrite + Send + Unpin + Any {
     /// Called each time that the flow is put on a session.
     fn attached(&mut self, _node: &Arc<str>, _session: u64) {}
 
+    /// Called when a node gives the flow back, having failed to carry it.
+    fn failed_on(&mut self, _node: &str) {}
+
     /// Fails if the peer is known to be gone. Asked at times when nothing reads or writes.
     fn check(&mut self) -> io::Result<()> {
         Ok(())

@@ -54,6 +54,9 @@ pub trait DatagramEndpoint: Send + Unpin + 'static {
     /// Called each time that the flow is put on a session.
     fn attached(&mut self, _node: &Arc<str>, _session: u64) {}
 
+    /// Called when a node gives the flow back, having failed to carry it.
+    fn failed_on(&mut self, _node: &str) {}
+
     /// Frees the buffers that are empty.
     fn trim(&mut self) {}
 }

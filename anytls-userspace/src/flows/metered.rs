@@ -49,7 +49,7 @@ impl<E> Metered<E> {
     }
 
     fn note_session(&mut self, node: &Arc<str>, session: u64) {
-        *self.record.session.lock() = Some((node.clone(), session));
+        *self.record.node.lock() = Some((node.clone(), Some(session)));
         if let Some(waiting) = &mut self.waiting {
             waiting.through_node = true;
         }
@@ -75,6 +75,10 @@ impl<E: Endpoint> Endpoint for Metered<E> {
     fn attached(&mut self, node: &Arc<str>, session: u64) {
         self.note_session(node, session);
         self.inner.attached(node, session);
+    }
+
+    fn failed_on(&mut self, node: &str) {
+        *self.record.node.lock() = Some((node.into(), None));
     }
 
     fn check(&mut self) -> io::Result<()> {
@@ -135,6 +139,10 @@ impl<E: DatagramEndpoint> DatagramEndpoint for Metered<E> {
     fn attached(&mut self, node: &Arc<str>, session: u64) {
         self.note_session(node, session);
         self.inner.attached(node, session);
+    }
+
+    fn failed_on(&mut self, node: &str) {
+        *self.record.node.lock() = Some((node.into(), None));
     }
 
     fn trim(&mut self) {

@@ -37,8 +37,8 @@ pub struct Record {
     pub opened: Instant,
     pub bytes_up: Total,
     pub bytes_down: Total,
-    /// The node and the session that it was last put on.
-    pub(super) session: Mutex<Option<(Arc<str>, u64)>>,
+    /// The node that it was last given to, and its session there if it has got one.
+    pub(super) node: Mutex<Option<(Arc<str>, Option<u64>)>>,
     /// For a flow that was routed without a name.
     overheard_name: OnceLock<Arc<str>>,
     pub(super) close: Notify,
@@ -54,7 +54,7 @@ impl Record {
             opened: Instant::now(),
             bytes_up: Total::default(),
             bytes_down: Total::default(),
-            session: Mutex::new(None),
+            node: Mutex::new(None),
             overheard_name: OnceLock::new(),
             close: Notify::new(),
         }
@@ -76,8 +76,12 @@ impl Record {
         }
     }
 
-    pub fn session(&self) -> Option<(Arc<str>, u64)> {
-        self.session.lock().clone()
+    pub fn node(&self) -> Option<Arc<str>> {
+        self.node.lock().as_ref().map(|(node, _)| node.clone())
+    }
+
+    pub fn session(&self) -> Option<u64> {
+        self.node.lock().as_ref()?.1
     }
 
     /// Asks the flow's task to cut it.

@@ -113,6 +113,7 @@ impl Inbound {
                 return debug!("tcp {source} -> {destination} via {exit}: closed");
             };
             debug!("tcp {source} -> {destination} via {exit}: {error}");
+            listed.fail(&error);
             let is_slow = listed.record().opened.elapsed() >= SLOW_FAILURE;
             let is_unreached = error.is_unreached() && (error.is_failed_dial() || is_slow);
             let Some(returned) = returned.filter(|_| is_unreached) else {

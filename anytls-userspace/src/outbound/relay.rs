@@ -100,7 +100,7 @@ impl Outbounds {
                 error,
                 undelivered: back,
             } = failure;
-            let Some(flow) = back else {
+            let Some(mut flow) = back else {
                 if let (Exit::Node(node), Error::Silent | Error::Closed | Error::Broken(_)) =
                     (&attempt.end, &error)
                 {
@@ -111,6 +111,9 @@ impl Outbounds {
                     undelivered: None,
                 });
             };
+            if let Exit::Node(node) = &attempt.end {
+                flow.failed_on(&node.node.name);
+            }
             let is_brief = attempt.patience == Patience::Brief;
             let is_slow = match (&attempt.end, &error) {
                 (Exit::Node(node), Error::Timeout) if is_brief && extensions < MAX_EXTENSIONS => {

@@ -11,6 +11,7 @@ mod dns;
 mod dnsmasq;
 mod doctor;
 mod downloads;
+mod failed_flows;
 mod failure;
 mod fake_ip;
 mod groups;

@@ -147,6 +147,7 @@ impl Association {
             let flow = Flow::udp(listed.meter(endpoint, &[]), to.clone(), sharing);
             if let Err(failure) = inbound.relay(arrival, exit, flow).await {
                 debug!("udp {} -> {to} via {exit}: {}", self.client, failure.error);
+                listed.fail(&failure.error);
                 if let Some(Flow::Udp(flow)) = failure.undelivered {
                     if inbound.successor(arrival, exit, &failure.error).is_some() {
                         return Some(self.give_back(flow, &arrival.asked));

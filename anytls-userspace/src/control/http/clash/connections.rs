@@ -79,8 +79,8 @@ impl Serialize for Connections<'_> {
 
 fn connection(view: &View, record: &Record) -> Value {
     let flow = &record.metadata;
-    let chain = match record.session() {
-        Some((node, _)) => view.exits.chain(&record.exit, &node),
+    let chain = match record.node() {
+        Some(node) => view.exits.chain(&record.exit, &node),
         None => vec![record.exit.clone()],
     };
     let (kind, inbound) = match flow.inbound_kind {
