@@ -2,6 +2,7 @@
 
 mod bad_paths;
 mod censored;
+mod changes;
 mod clash_api;
 mod cold_start;
 mod controller;
