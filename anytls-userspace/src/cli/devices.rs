@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 
+use super::json::print_json;
 use super::layout::{self, Column, bytes};
 use crate::control::{self, DeviceStatus, Request};
 
@@ -24,7 +25,7 @@ pub struct Options {
 pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<ExitCode> {
     let devices: Vec<DeviceStatus> = control::ask(socket, &Request::Devices)?;
     if options.json {
-        super::print_json(out, &devices)?;
+        print_json(out, &devices)?;
     } else if devices.is_empty() {
         writeln!(out, "no device has used the gateway yet")?;
     } else {

@@ -11,7 +11,9 @@ use clap::Args;
 use serde::Serialize;
 use tokio::sync::Semaphore;
 
-use super::{ConfigFile, lists};
+use super::config_file::ConfigFile;
+use super::json::print_json;
+use super::lists;
 use crate::config::Node;
 use crate::control::ListStatus;
 use crate::daemon::Setup;
@@ -143,7 +145,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
 
     let failures = checks.iter().filter(|check| !check.ok).count();
     match failures {
-        _ if options.json => super::print_json(
+        _ if options.json => print_json(
             out,
             &serde_json::json!({ "ok": failures == 0, "checks": checks }),
         )?,

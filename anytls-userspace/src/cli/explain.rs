@@ -10,7 +10,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::Serialize;
 
-use super::{DEFAULT_CONFIG, failed, print_json};
+use super::config_file::DEFAULT_CONFIG;
+use super::failed;
+use super::json::print_json;
 use crate::config::{self, Mode, Network};
 use crate::control::{self, FailedFlowStatus, FlowStatus, Request};
 use crate::daemon::Setup;

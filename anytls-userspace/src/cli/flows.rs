@@ -12,6 +12,7 @@ use clap::{Args, Subcommand, ValueEnum};
 use ipnet::IpNet;
 
 use super::failed;
+use super::json::print_json;
 use super::layout::{self, Cell, Column, age, bytes, count};
 use crate::control::{self, DeviceStatus, FailedFlowStatus, FlowStatus, Request};
 
@@ -115,7 +116,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
         let mut flows: Vec<FailedFlowStatus> = control::ask(socket, &Request::FailedFlows)?;
         flows.retain(|it| options.filter.passes(&it.flow, owner(&it.flow)));
         if options.json {
-            super::print_json(out, &flows)?;
+            print_json(out, &flows)?;
         } else if flows.is_empty() {
             writeln!(out, "no failed flows")?;
         } else {
@@ -145,7 +146,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
         flows.sort_by_key(|flow| Reverse(flow.bytes_up + flow.bytes_down));
     }
     if options.json {
-        super::print_json(out, &flows)?;
+        print_json(out, &flows)?;
     } else if flows.is_empty() {
         writeln!(out, "no flows")?;
     } else {
@@ -168,7 +169,7 @@ fn close(
         closed.extend(control::ask::<Vec<u64>>(socket, &request)?);
     }
     if json {
-        super::print_json(out, &closed)?;
+        print_json(out, &closed)?;
     } else {
         writeln!(out, "closed {}", count(closed.len(), "flow"))?;
     }

@@ -4,6 +4,9 @@ use console::{Alignment, Style, Term, measure_text_width, pad_str, truncate_str}
 
 use crate::text::Printable;
 
+/// Rows and columns, where there is no terminal to ask.
+pub const USUAL_SIZE: (usize, usize) = (24, 80);
+
 /// The terminal's rows and columns, if the output is one.
 pub fn terminal_size() -> Option<(usize, usize)> {
     let (rows, columns) = Term::stdout().size_checked()?;

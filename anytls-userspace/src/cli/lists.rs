@@ -9,6 +9,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use console::{Style, style};
 
+use super::json::print_json;
 use super::layout::{self, Cell, Column, age, bytes, count};
 use crate::control::{self, Fetches, ListKind, ListStatus, Request};
 use crate::daemon::Setup;
@@ -44,7 +45,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: Options) -> Result<Exit
     };
     let lists: Vec<ListStatus> = control::ask(socket, &request)?;
     if options.json {
-        super::print_json(out, &lists)?;
+        print_json(out, &lists)?;
     } else if lists.is_empty() {
         writeln!(out, "the config refers to no lists")?;
     } else {

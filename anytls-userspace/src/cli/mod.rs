@@ -1,10 +1,12 @@
 //! The command line.
 
+mod config_file;
 mod devices;
 mod doctor;
 mod explain;
 mod failed;
 mod flows;
+mod json;
 mod layout;
 mod lists;
 mod nodes;
@@ -15,15 +17,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
+use self::config_file::ConfigFile;
 use crate::control::{self, InstanceLock, Request};
 use crate::daemon::{self, NameKeeper, Setup};
-use crate::text::{self, Printable};
+use crate::text::Printable;
 use crate::{datapath, logging};
-
-const DEFAULT_CONFIG: &str = "/etc/anytls-gateway/config.yaml";
 
 /// An eBPF-assisted transparent AnyTLS proxy for routers
 #[derive(Parser)]
@@ -91,18 +92,6 @@ Examples:
   source <(anytls-gateway completions bash)
   anytls-gateway completions fish > ~/.config/fish/completions/anytls-gateway.fish")]
     Completions { shell: Shell },
-}
-
-#[derive(Args)]
-struct ConfigFile {
-    /// The config file
-    #[arg(
-        short = 'c',
-        long = "config",
-        value_name = "FILE",
-        default_value = DEFAULT_CONFIG
-    )]
-    path: PathBuf,
 }
 
 pub fn main() -> ExitCode {
@@ -193,9 +182,4 @@ fn print_warnings(out: &mut impl Write, warnings: &[String]) -> io::Result<()> {
     warnings
         .iter()
         .try_for_each(|warning| writeln!(out, "warning: {}", Printable(warning)))
-}
-
-fn print_json(out: &mut impl Write, value: &impl serde::Serialize) -> Result<()> {
-    let json = serde_json::to_string_pretty(value)?;
-    Ok(writeln!(out, "{}", text::inert_json(&json))?)
 }

@@ -9,6 +9,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use console::Style;
 
+use super::json::print_json;
 use super::layout::{self, Cell, Column, age, bytes};
 use crate::control::{self, Request};
 use crate::outbound::{
@@ -124,7 +125,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: Options) -> Result<Exit
         }
     };
     if json {
-        super::print_json(out, &value)?;
+        print_json(out, &value)?;
     } else {
         writeln!(out, "{}", lines.join("\n"))?;
     }

@@ -26,7 +26,7 @@ mod udp;
 mod veth;
 
 use std::collections::HashSet;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -43,6 +43,7 @@ pub use probe::probe;
 pub use problem::Problem;
 pub use readiness::readable;
 pub use rules::{NamedAddresses, NodeArray, RuleMaps, RuleSwitch};
+pub use sockets::Listeners;
 pub use supervisor::{Interface, cleanup};
 pub use udp::{Replier, UdpIngress};
 
@@ -55,15 +56,6 @@ use self::published::Published;
 use self::sockets::Sockets;
 use self::supervisor::Supervisor;
 use crate::config::Config;
-
-/// Where proxied flows arrive. Every socket is non-blocking and serves one address family.
-pub struct Listeners {
-    /// An accepted socket's local address is the original destination. It inherits `TCP_NODELAY`
-    /// and keepalive.
-    pub tcp: Vec<TcpListener>,
-    pub udp: Vec<UdpIngress>,
-    pub replier: Replier,
-}
 
 /// Dropping it without `stop` is a crash to the kernel side, which then follows `on-failure`.
 pub struct Datapath {

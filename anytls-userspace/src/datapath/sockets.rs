@@ -1,7 +1,7 @@
 //! The daemon's sockets in the private namespace.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,10 +10,10 @@ use aya::maps::{MapData, SockMap};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Protocol, Socket, TcpKeepalive, Type};
 
+use super::fragments;
 use super::namespace::Namespace;
 use super::programs::Object;
-use super::udp::ReplySockets;
-use super::{Listeners, Replier, UdpIngress, fragments};
+use super::udp::{Replier, ReplySockets, UdpIngress};
 
 const BACKLOG: i32 = 4096;
 /// A limit, not a cost. All the LAN's datagrams share one socket each way.
@@ -23,6 +23,15 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_mins(2))
     .with_interval(Duration::from_secs(30))
     .with_retries(4);
+
+/// Where proxied flows arrive. Every socket is non-blocking and serves one address family.
+pub struct Listeners {
+    /// An accepted socket's local address is the original destination. It inherits `TCP_NODELAY`
+    /// and keepalive.
+    pub tcp: Vec<TcpListener>,
+    pub udp: Vec<UdpIngress>,
+    pub replier: Replier,
+}
 
 pub struct Sockets {
     pub listeners: Listeners,

@@ -1,6 +1,6 @@
 //! The `Host` of an HTTP/1 request.
 
-use super::{Miss, Sniffed, host_name};
+use super::name::{Miss, Sniffed, host_name};
 
 /// Anything else is another protocol, and must not wait for more bytes.
 const METHODS: [&[u8]; 11] = [

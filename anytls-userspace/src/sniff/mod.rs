@@ -3,30 +3,16 @@
 #[cfg(any(test, fuzzing))]
 pub mod checks;
 mod http;
+mod name;
 mod quic;
 mod reader;
 #[cfg(test)]
 mod tests;
 mod tls;
 
-use std::net::IpAddr;
-use std::sync::Arc;
-
+use name::MAX_BYTES;
+pub use name::{Miss, Sniffed, is_host_name};
 pub use quic::Quic;
-
-/// Past this many bytes, a flow has no name.
-const MAX_BYTES: usize = 16 * 1024;
-/// What encrypted hellos show in place of the name, for every site behind one provider.
-const COVER_NAME: &str = "cloudflare-ech.com";
-
-pub type Sniffed = Result<Arc<str>, Miss>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Miss {
-    /// More bytes may hold a name.
-    Incomplete,
-    Nameless,
-}
 
 /// The name in a TLS ClientHello or an HTTP request, given all of a connection's bytes so far.
 pub fn stream(bytes: &[u8]) -> Sniffed {
@@ -39,25 +25,4 @@ pub fn stream(bytes: &[u8]) -> Sniffed {
         Err(Miss::Incomplete) if bytes.len() == MAX_BYTES => Err(Miss::Nameless),
         found => found,
     }
-}
-
-/// Whether `text` is labels of letters, digits, `-` and `_`, with dots between, and no address.
-pub fn is_host_name(text: &str) -> bool {
-    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-    let is_label = |label: &str| (1..=63).contains(&label.len()) && label.bytes().all(is_allowed);
-    text.len() <= 253 && text.split('.').all(is_label) && text.parse::<IpAddr>().is_err()
-}
-
-/// In lower case, and safe to print. An address is no name.
-fn host_name(bytes: &[u8]) -> Sniffed {
-    let bytes = bytes.strip_suffix(b".").unwrap_or(bytes);
-    let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
-    if !(1..=253).contains(&bytes.len()) || !bytes.iter().all(is_allowed) {
-        return Err(Miss::Nameless);
-    }
-    let name = String::from_utf8_lossy(bytes).to_ascii_lowercase();
-    if name == COVER_NAME || name.parse::<IpAddr>().is_ok() {
-        return Err(Miss::Nameless);
-    }
-    Ok(name.into())
 }

@@ -4,8 +4,9 @@ use rustls::Side;
 use rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
 use rustls::quic::{DirectionalKeys, Version};
 
+use super::name::{MAX_BYTES, Miss, Sniffed};
 use super::reader::Reader;
-use super::{MAX_BYTES, Miss, Sniffed, tls};
+use super::tls;
 
 const PADDING: usize = 0;
 const PING: usize = 1;

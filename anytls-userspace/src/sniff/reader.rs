@@ -1,6 +1,6 @@
 //! Reads fields from bytes that may stop anywhere.
 
-use super::Miss;
+use super::name::Miss;
 
 pub struct Reader<'a>(pub &'a [u8]);
 

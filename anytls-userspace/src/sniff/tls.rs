@@ -1,7 +1,7 @@
 //! The server name in a ClientHello.
 
+use super::name::{Miss, Sniffed, host_name};
 use super::reader::Reader;
-use super::{Miss, Sniffed, host_name};
 
 pub const HANDSHAKE: u8 = 22;
 const CLIENT_HELLO: usize = 1;

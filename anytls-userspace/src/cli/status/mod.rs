@@ -13,6 +13,7 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 
+use super::json::print_json;
 use super::layout;
 use crate::control::{self, Audit, Request, Status};
 use screen::Screen;
@@ -21,8 +22,6 @@ use screen::Screen;
 const LASTING: Duration = Duration::from_secs(3);
 const LOOK_GAP: Duration = Duration::from_millis(250);
 const MISMATCH_EXIT: u8 = 3;
-/// Rows and columns, where there is no terminal to ask.
-const USUAL_SIZE: (usize, usize) = (24, 80);
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -68,9 +67,9 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
     };
     let (status, audit) = (&status, audit.as_ref());
     if options.json {
-        super::print_json(out, &Report { status, audit })?;
+        print_json(out, &Report { status, audit })?;
     } else {
-        let (rows, width) = layout::terminal_size().unwrap_or(USUAL_SIZE);
+        let (rows, width) = layout::terminal_size().unwrap_or(layout::USUAL_SIZE);
         // One row is for the prompt.
         let height = if options.all {
             usize::MAX

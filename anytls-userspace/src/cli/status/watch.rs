@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::USUAL_SIZE;
 use super::screen::Screen;
 use crate::cli::layout;
 use crate::control::{self, Request, Status};
@@ -24,7 +23,7 @@ pub fn run(out: &mut impl Write, socket: &Path, json: bool) -> Result<ExitCode> 
     let mut answer = Ok(control::ask::<Status>(socket, &Request::Status)?);
     loop {
         let terminal = layout::terminal_size().filter(|_| !json);
-        let (rows, width) = terminal.unwrap_or(USUAL_SIZE);
+        let (rows, width) = terminal.unwrap_or(layout::USUAL_SIZE);
         let lines = match answer {
             Ok(status) if json => vec![text::inert_json(&serde_json::to_string(&status)?)],
             Ok(status) => {

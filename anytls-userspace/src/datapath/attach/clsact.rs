@@ -9,7 +9,7 @@ use netlink_packet_route::tc::{
     TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcHeader, TcMessage, TcOption,
 };
 
-use super::{HOOKS, Hook};
+use super::hook::{HOOKS, Hook};
 use crate::datapath::Problem;
 use crate::datapath::netlink::{
     CREATE, CREATE_OR_REPLACE, EXISTING, Netlink, attribute, number, text, tolerate,

@@ -4,6 +4,7 @@
 //! upholds `on-failure: block`.
 
 mod clsact;
+mod hook;
 mod tcx;
 
 use anyhow::{Context, Result};
@@ -14,14 +15,7 @@ use super::network::Link;
 use super::programs::Program;
 
 pub use clsact::lacks_egress;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hook {
-    Ingress,
-    Egress,
-}
-
-const HOOKS: [Hook; 2] = [Hook::Ingress, Hook::Egress];
+pub use hook::Hook;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -9,7 +9,7 @@ use anyhow::Result;
 use aya::maps::MapInfo;
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType};
 
-use super::{HOOKS, Hook};
+use super::hook::{HOOKS, Hook};
 use crate::datapath::netlink::tolerate;
 use crate::datapath::network::Link;
 use crate::datapath::programs::{NAME_PREFIX, Program};
