@@ -1,4 +1,5 @@
 # The smallest complete file. With no rules, everything public goes through the first node.
+# Where resolvers lie, add the `dns` section of subscription.yaml.
 lan:
   interfaces: [br-lan]
 

@@ -3,6 +3,11 @@
 lan:
   interfaces: [br-lan]
 
+dns:
+  enable: true
+  enhanced-mode: fake-ip    # the node looks proxied names up, so a lying resolver does no harm
+  nameserver: [system]
+
 proxies:
   - anytls://change-me@backup.example.com:443#backup
 

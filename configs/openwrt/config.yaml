@@ -11,6 +11,13 @@ lan:
 # While the gateway is not running: direct (forward everything as usual) or block.
 on-failure: direct
 
+# Proxied names are looked up by the node, so a resolver that lies does no harm. Local names still
+# go to dnsmasq, and so does everything while the gateway is not running.
+dns:
+  enable: true
+  enhanced-mode: fake-ip
+  nameserver: [system]
+
 proxies:
   # Paste your provider's link:
   # - anytls://PASSWORD@node.example.com:443/?sni=node.example.com#tokyo

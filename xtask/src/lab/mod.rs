@@ -49,9 +49,7 @@ pub use self::certificate::{Authority, Identity};
 pub use self::delay::{Conditions, Wire};
 pub use self::gateway::{BINARY_VARIABLE, Gateway, gateway_binary};
 pub use self::host::Host;
-pub use self::household::{
-    BLOCKED_SITE, FALSE_ADDRESS, HOME_SITE, Household, NODE_ADDRESS, TEMPLATE,
-};
+pub use self::household::{BLOCKED_SITE, FALSE_ADDRESS, HOME_SITE, Household, NODE_ADDRESS};
 pub use self::name_server::{Heard, NAME_SERVER_NAME, NameServer, dns_query};
 pub use self::node::{NODE_NAME, NODE_PORT, Node, PASSWORD, config};
 pub use self::origin::{GREETING, Origins, Service};

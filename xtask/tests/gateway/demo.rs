@@ -15,8 +15,10 @@ fn demo(host: &Host) -> Command {
 }
 
 #[test]
-fn it_shows_the_counters_and_ends() {
+fn it_shows_a_blocked_site_and_the_counters_and_ends() {
     let output = shell::read(&mut demo(&Host::new())).unwrap();
+    let blocked = format!("curl opens {BLOCKED_SITE}, which sees the node");
+    assert!(output.contains(&blocked), "{output}");
     assert!(output.contains("\"active_streams\""), "{output}");
 }
 

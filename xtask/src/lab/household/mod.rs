@@ -24,13 +24,13 @@ pub use self::censor::FALSE_ADDRESS;
 use self::censor::{BLOCKED_HOSTS, HOME_HOSTS, HONEST_RESOLVER};
 pub use self::provider::NODE_ADDRESS;
 use super::{
-    Dual, Gateway, Lab, NameServer, Process, RESOLVER, ROUTER, Website, far, gateway_binary,
-    patience,
+    Browser, Dual, Gateway, LAN_INTERFACE, Lab, NameServer, Process, RESOLVER, ROUTER, Website,
+    far, gateway_binary, patience,
 };
 use crate::shell;
 
 /// A file in the style of the public mihomo templates. Like them, it has no `lan` section.
-pub const TEMPLATE: &str = include_str!("template.yaml");
+const TEMPLATE: &str = include_str!("template.yaml");
 /// The template's `blocked` list has it.
 pub const BLOCKED_SITE: &str = "www.blocked.example";
 /// The template's geodata has it under `cn`.
@@ -89,11 +89,16 @@ impl Household {
         self.website(name, address)
     }
 
-    /// Publishes the lists and the geodata that [`TEMPLATE`] names, on a blocked site.
+    /// Publishes the lists and the geodata that the template names, on a blocked site.
     pub fn template_files(&self) -> Website {
         let site = self.blocked_site("files.example");
         files::publish(&self.lab, &site);
         site
+    }
+
+    /// The template with the one section that its user has to add.
+    pub fn template() -> String {
+        format!("{TEMPLATE}\nlan:\n  interfaces: [{LAN_INTERFACE}]\n")
     }
 
     /// Starts the gateway, which trusts the lab's authority, and waits until it serves.
@@ -116,9 +121,18 @@ impl Household {
         let mut curl = self.lan.command("curl");
         curl.args(["-sSf", "--max-time", &limit.to_string(), "--cacert"]);
         curl.arg(self.ca.path()).args(options);
-        let page = shell::read(curl.arg(format!("https://{name}/")))?;
-        let seen = page.trim().strip_prefix("hello, ");
-        seen.and_then(|seen| seen.parse().ok()).context(page)
+        visitor(shell::read(curl.arg(format!("https://{name}/")))?)
+    }
+
+    /// Chromium on the LAN. It has no flag for trusting the lab's authority alone.
+    pub fn browser(&self) -> Result<Browser> {
+        let profile = self.dir().join("profile");
+        Browser::open(&self.lan, &profile, &["--ignore-certificate-errors"])
+    }
+
+    /// Like [`Self::curl`], in a browser.
+    pub fn browse(browser: &mut Browser, name: &str) -> Result<IpAddr> {
+        visitor(browser.text_of(&format!("https://{name}/"), patience())?)
     }
 
     /// How many packets the censor has dropped.
@@ -138,6 +152,12 @@ impl Deref for Household {
     fn deref(&self) -> &Lab {
         &self.lab
     }
+}
+
+/// The address that a site's front page greets.
+fn visitor(page: String) -> Result<IpAddr> {
+    let seen = page.trim().strip_prefix("hello, ");
+    seen.and_then(|seen| seen.parse().ok()).context(page)
 }
 
 fn next_address(next: &AtomicU8) -> Dual {

@@ -1,5 +1,8 @@
 //! `cargo xtask demo`: the real gateway between a LAN and an internet, on one machine.
 
+mod censored;
+mod heading;
+
 use std::fs;
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
@@ -7,6 +10,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use self::heading::heading;
 use crate::lab::{
     CLIENT, Gateway, Lab, ORIGIN, ORIGIN_B, ROUTER, Route, Server, Service, WAN, config, wait_until,
 };
@@ -14,7 +18,7 @@ use crate::subject::Subject;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Leave everything up to explore, until Ctrl-C
+    /// Skip the censored household, and leave the plain lab up to explore, until Ctrl-C
     #[arg(long)]
     keep: bool,
     #[command(flatten)]
@@ -23,8 +27,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let binary = args.subject.prepare_as_root(false)?;
+    if !args.keep {
+        censored::show(&binary)?;
+    }
 
-    heading("Three network namespaces, joined only to each other");
+    heading("A plain lab: three network namespaces, joined only to each other");
     let lab = Lab::new();
     let server = lab.server();
     println!("lan       {}", CLIENT.v4);
@@ -127,8 +134,4 @@ fn stay(lab: &Lab, binary: &Path, gateway: &Gateway) -> Result<()> {
     loop {
         std::thread::park();
     }
-}
-
-fn heading(text: &str) {
-    println!("\n== {text}");
 }
