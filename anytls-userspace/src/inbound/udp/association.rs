@@ -170,15 +170,22 @@ impl Association {
     fn give_back(&self, mut flow: UdpFlow, asked: &Address) -> Unsent {
         let has_many_peers = flow.destination == *asked;
         let mut datagrams = Vec::new();
-        let mut keep = |Datagram { peer, data }: Datagram<'_>| {
+        flow.take_first(&mut |Datagram { peer, data }: Datagram<'_>| {
             let peer = peer.filter(|_| has_many_peers);
             datagrams.push((peer.map_or_else(|| asked.clone(), Address::Ip), data.into()));
-        };
-        flow.take_first(&mut keep);
+        });
+        let mut unsent = self.take_unsent(asked);
+        unsent.datagrams.splice(..0, datagrams);
+        unsent
+    }
+
+    /// Ends the association, and takes what its queue holds.
+    pub fn take_unsent(&self, asked: &Address) -> Unsent {
+        let mut datagrams = Vec::new();
         let mut state = self.state.lock();
         state.ended = true;
-        state.queue.take(|datagram| {
-            keep(datagram);
+        state.queue.take(|Datagram { peer, data }| {
+            datagrams.push((peer.map_or_else(|| asked.clone(), Address::Ip), data.into()));
             true
         });
         Unsent {

@@ -296,8 +296,13 @@ impl<R: Replies> UdpFlows<R> {
         let pushed = association.push(now, &arrival.asked, data);
         let (running, replies) = (association.clone(), self.replies.clone());
         let (dropped, table) = (self.dropped.clone(), self.unsent.clone());
+        let decided_by = Arc::downgrade(&inbound.router.rule_set());
         self.inbound.spawn(async move {
             let _held = (permit, inbound.counters.udp_flows.hold(1));
+            // After a reload, the exit that the old rules chose may stand for another node.
+            if decided_by.as_ptr() != Arc::as_ptr(&inbound.router.rule_set()) {
+                return drop(table.send(running.take_unsent(&arrival.asked)));
+            }
             tokio::select! {
                 unsent = running.run(&inbound, arrival, choice, replies) => if let Some(unsent) = unsent {
                     // This fails only if the listener has closed.
