@@ -131,6 +131,43 @@ fn an_answer_is_truncated_only_past_what_the_client_takes() {
 }
 
 #[test]
+fn a_small_client_gets_names_compressed_and_as_many_addresses_as_fit() {
+    let alias = b"\x04edge\x0da-long-region\x03cdn\x07example\0";
+    let spelled_out = |host: u8| [&alias[..], &a(9, host)[2..]].concat();
+    let reply = |addresses: u8, authority: &[Vec<u8>]| {
+        let mut records = vec![record(Rtype::CNAME, 9, alias)];
+        records.extend((0..addresses).map(spelled_out));
+        let answer = parse(&answer_wire(0, &records, authority)).unwrap();
+        let mut reply = query(&[]).reply(&answer, Duration::ZERO, Carrier::Datagram);
+        assert!(reply.len() <= 512);
+        let is_truncated = reply[2] & 2 != 0;
+        reply[2] &= !2;
+        let again = parse(&reply).unwrap();
+        assert_eq!(*again.aliases, ["edge.a-long-region.cdn.example"]);
+        (again.addresses.len(), is_truncated)
+    };
+    // The server's own form has over a thousand bytes.
+    assert_eq!(reply(27, &[]), (27, false));
+    assert_eq!(
+        reply(27, &vec![record(Rtype::NS, 9, alias); 13]),
+        (27, false)
+    );
+    assert_eq!(reply(60, &[]), (27, true));
+}
+
+#[test]
+fn a_servers_subnet_is_sent_without_its_host_bits() {
+    let question = query(&[])
+        .question
+        .with_subnet("192.0.2.77/23".parse().unwrap());
+    assert!(
+        question
+            .encode(7)
+            .ends_with(b"\0\x0b\0\x08\0\x07\0\x01\x17\0\xc0\0\x02")
+    );
+}
+
+#[test]
 fn an_absence_lasts_as_long_as_its_soa_says() {
     let soa = record(Rtype::SOA, 900, &[&[0; 21][..], &[45]].concat());
     assert_eq!(
@@ -183,8 +220,16 @@ fn what_is_no_query_gets_an_error_or_silence() {
 fn damaged_messages_break_nothing() {
     let mut rng = fastrand::Rng::with_seed(53);
     let https = record(Rtype::HTTPS, 9, b"\0\x01\0\0\x04\0\x04\xcb\0\x71\x07");
-    let soa = record(Rtype::SOA, 900, &[7; 22]);
-    let samples = [query_wire(OPT), answer_wire(0, &[a(60, 1), https], &[soa])];
+    let soa = record(
+        Rtype::SOA,
+        900,
+        &[&b"\xc0\x0c\x01x\xc0\x10"[..], &[7; 20]].concat(),
+    );
+    let alias = record(Rtype::CNAME, 9, b"\x03cdn\xc0\x10");
+    let samples = [
+        query_wire(OPT),
+        answer_wire(0, &[alias, a(60, 1), https], &[soa]),
+    ];
     for round in 0..20_000 {
         let mut wire = samples[round % 2].clone();
         for _ in 0..rng.usize(..4) {

@@ -85,7 +85,7 @@ pub fn system_roots() -> Result<Arc<RootCertStore>, Error> {
 }
 
 /// Servers mostly follow our order, so the cipher that is cheapest on this CPU goes first.
-fn provider() -> CryptoProvider {
+pub fn provider() -> CryptoProvider {
     #[cfg(target_arch = "x86_64")]
     let has_aes = is_x86_feature_detected!("aes");
     #[cfg(target_arch = "aarch64")]

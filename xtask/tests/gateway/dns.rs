@@ -44,7 +44,7 @@ fn id_of(answer: &[u8]) -> u16 {
 }
 
 /// Sends every query before reading any answer.
-fn ask_over_udp(lab: &Lab, resolver: IpAddr, queries: &[Vec<u8>]) -> BTreeSet<u16> {
+pub fn ask_over_udp(lab: &Lab, resolver: IpAddr, queries: &[Vec<u8>]) -> BTreeSet<u16> {
     let (socket, to) = (lab.lan.udp_for(resolver), SocketAddr::new(resolver, 53));
     for query in queries {
         socket.send_to(query, to).unwrap();
@@ -353,4 +353,96 @@ fn a_nodes_name_goes_to_the_default_server_and_is_followed() {
         lab.lan.echo(ORIGIN.v4).is_ok()
     });
     assert_eq!(general.heard("node.example"), []);
+}
+
+#[test]
+fn an_alias_goes_where_its_name_goes() {
+    let lab = Lab::new();
+    let server = lab.server();
+    lab.internet
+        .ip(&format!("address add {}/32 dev eth0", RESOLVER.v4));
+    let records = format!(
+        "host-record=edge.cdn.example,{}\ncname=www.far.example,edge.cdn.example",
+        ORIGIN.v4
+    );
+    let _dnsmasq = lab.dnsmasq(&lab.internet, &format!("no-resolv\n{records}"));
+    let rules = "rules: ['DOMAIN-SUFFIX,far.example,node', 'MATCH,DIRECT']";
+    let dns = format!("dns: {{enable: true, {}}}", nameserver());
+    let _gateway = lab.gateway(&config(&[server.node()], &format!("{dns}\n{rules}")));
+    for name in ["www.far.example", "edge.cdn.example"] {
+        assert_eq!(lab.lan.resolve(name), [ORIGIN.v4]);
+        assert_eq!(lab.lan.route(ORIGIN.v4).unwrap(), Route::Tunnel, "{name}");
+    }
+}
+
+#[test]
+fn selecting_another_node_switches_answers_and_connections() {
+    let lab = Lab::new();
+    let (a, b, names) = (lab.server(), lab.server(), lab.name_server());
+    let rest = format!(
+        "proxy-groups: [{{name: g, type: select, proxies: [a, b]}}]\nrules: ['MATCH,g']\n\
+         dns: {{enable: true, nameserver: ['tcp://{}']}}",
+        RESOLVER.v4
+    );
+    let gateway = lab.gateway(&config(&[a.node().named("a"), b.node().named("b")], &rest));
+    assert_eq!(lab.lan.resolve("site.example"), [ORIGIN.v4]);
+    names.set("site.example", ORIGIN_B);
+    assert_eq!(lab.lan.resolve("site.example"), [ORIGIN.v4]);
+    gateway.cli(&["nodes", "select", "g", "b"]).unwrap();
+    assert_eq!(lab.lan.resolve("site.example"), [ORIGIN_B.v4]);
+    assert!(b.targets().contains(&format!("{}:53", RESOLVER.v4)));
+    gateway.wait_stat("active_streams", 1);
+}
+
+#[test]
+fn without_ipv6_no_record_holds_such_an_address() {
+    let lab = Lab::new();
+    let server = lab.server();
+    lab.internet
+        .ip(&format!("address add {}/32 dev eth0", RESOLVER.v4));
+    let hints = "00010000000002000600040004cb00710a0006001020010db8000f0000000000000000000a";
+    let records = format!(
+        "no-resolv\nhost-record=direct.example,{},{}\nsrv-host=_x._tcp.direct.example,direct.example,1\n\
+         dns-rr=direct.example,65,{hints}\ndns-rr=direct.example,64,{hints}",
+        ORIGIN.v4, ORIGIN.v6
+    );
+    let _dnsmasq = lab.dnsmasq(&lab.internet, &records);
+    let yaml = |ipv6: bool| with_dns(server.node(), &format!("{}, ipv6: {ipv6}", nameserver()));
+    let gateway = lab.gateway(&yaml(true));
+    for ipv6 in [true, false] {
+        gateway.reload(&yaml(ipv6)).unwrap();
+        for question in ["HTTPS ", "SVCB ", "ANY ", "SRV _x._tcp."] {
+            let printed = lab.lan.dig(&format!("{question}direct.example"));
+            let has = |address: IpAddr| printed.contains(&address.to_string());
+            assert_eq!((has(ORIGIN.v4), has(ORIGIN.v6)), (true, ipv6), "{printed}");
+        }
+    }
+}
+
+#[test]
+fn a_device_that_floods_dead_names_costs_another_no_answer() {
+    let lab = Lab::new();
+    let (server, _names) = (lab.server(), lab.name_server());
+    let silent = lab.name_server_at(far(54));
+    silent.delay(patience());
+    let policy = format!(
+        "nameserver-policy: {{'+.dead.direct.example,+.dead.example': {}}}",
+        far(54).v4
+    );
+    let _gateway = lab.gateway(&with_dns(
+        server.node(),
+        &format!("{}, {policy}", nameserver()),
+    ));
+    lab.lan.add_address("eth0", on_lan(3));
+    let flooder = lab.lan.bind_udp((on_lan(3).v4, 0));
+    for round in 0..20 {
+        for id in 0..100 {
+            let zone = ["dead.direct", "dead"][usize::from(id % 2)];
+            let query = dns_query(id, &format!("{round}-{id}.{zone}.example"));
+            flooder.send_to(&query, (RESOLVER.v4, 53)).unwrap();
+        }
+        let both = format!("-b {} {round}.direct.example {round}.example", CLIENT.v4);
+        assert_eq!(lab.lan.resolve(&both), [ORIGIN.v4; 2]);
+    }
+    assert!(silent.heard("example").len() > 500);
 }

@@ -13,6 +13,7 @@ mod dnsmasq;
 mod doctor;
 mod downloads;
 mod failed_flows;
+mod enhanced_dns;
 mod failure;
 mod fake_ip;
 mod groups;

@@ -30,7 +30,7 @@ pub const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Added to twice the best round trip, for the time that a server needs to look a name up.
 const SLACK: Duration = Duration::from_millis(150);
 const FIRST_PATIENCE: Duration = Duration::from_millis(600);
-/// Of queries that a silent server has left behind, and of bytes that it has not read.
+/// A connection is given up when this many queries are unanswered, or this many bytes unsent.
 const MAX_QUEUED: usize = 4096;
 const MAX_UNSENT_BYTES: usize = 256 * 1024;
 const HTTP2_WINDOW: u32 = 256 * 1024;
@@ -40,6 +40,8 @@ const HTTP2_WINDOW: u32 = 256 * 1024;
 pub struct Behaviour {
     /// Whether it answers out of order, so that a slow name holds up no other.
     pub is_concurrent: bool,
+    /// Whether it closes each connection after one answer.
+    pub answers_once: bool,
     fastest: Option<Duration>,
 }
 
@@ -71,6 +73,7 @@ struct Shared {
 struct State {
     opened: Option<Instant>,
     answered: Option<Instant>,
+    has_answered_twice: bool,
     /// Why it has closed.
     closed: Option<String>,
     next_id: u16,
@@ -95,7 +98,7 @@ pub struct Exchange {
 }
 
 impl Behaviour {
-    /// How long a connection may answer nothing before queries go round it.
+    /// How long a connection may answer nothing before its queries are sent on another.
     pub fn patience(&self) -> Duration {
         match self.fastest {
             _ if self.is_concurrent => RETRY_AFTER,
@@ -184,7 +187,11 @@ impl Connection {
         if !handshaker.remote.protocol.is_http() {
             let driver = tokio::spawn(async move {
                 let Err(cause) = shared.drive(stream).await;
-                shared.state.lock().close(cause.to_string());
+                let mut state = shared.state.lock();
+                if state.answered.is_some() && !state.waiting.is_empty() {
+                    shared.behaviour.lock().answers_once = !state.has_answered_twice;
+                }
+                state.close(cause.to_string());
             });
             return Ok(Transport::Framed {
                 _driver: AbortOnDropHandle::new(driver),
@@ -286,7 +293,10 @@ impl Shared {
 
     fn note_answer(&self, id: u16) -> Option<oneshot::Sender<Vec<u8>>> {
         let mut state = self.state.lock();
-        state.answered = Some(Instant::now());
+        if state.answered.replace(Instant::now()).is_some() {
+            state.has_answered_twice = true;
+            self.behaviour.lock().answers_once = false;
+        }
         if let Some(place) = state.place_of(id) {
             let since = state.queue[place].since;
             let took = state.opened.map_or(since, |it| it.max(since)).elapsed();

@@ -1,8 +1,7 @@
 //! One query over UDP, from a port of its own.
 
 use std::io;
-use std::net::SocketAddr;
-use std::sync::Arc;
+use std::net::{IpAddr, SocketAddr};
 use std::task::{Context, Poll};
 
 use socket2::Type;
@@ -18,12 +17,17 @@ use crate::flow::buffer::with_plain;
 use crate::flow::{Datagram, DatagramEndpoint, Flow, Sharing};
 use crate::net::Address;
 use crate::net::socket::{self, SocketOptions};
-use crate::outbound::Outbounds;
+use crate::outbound::{Affinity, Outbounds};
 
 /// Replies that may wait to be read; only a stray one comes before the answer.
 const MAX_WAITING: usize = 4;
 
-pub async fn ask(remote: &Remote, question: &Question, path: Path<'_>) -> Result<Answer, Error> {
+pub async fn ask(
+    remote: &Remote,
+    question: &Question,
+    device: IpAddr,
+    path: Path<'_>,
+) -> Result<Answer, Error> {
     let ip = match (remote.ip(), path) {
         (None, Path::Direct(_, names)) => names.resolve(&remote.host).await?.first().copied(),
         (ip, _) => ip,
@@ -32,7 +36,9 @@ pub async fn ask(remote: &Remote, question: &Question, path: Path<'_>) -> Result
     let server = SocketAddr::new(ip, remote.port);
     match path {
         Path::Direct(options, _) => directly(server, question, options).await,
-        Path::Through(outbounds, exit) => through(server, question, outbounds, exit.name()).await,
+        Path::Through(outbounds, exit) => {
+            through(server, question, device, outbounds, exit.name()).await
+        }
     }
 }
 
@@ -69,7 +75,8 @@ async fn directly(
 async fn through(
     server: SocketAddr,
     question: &Question,
-    outbounds: &Arc<Outbounds>,
+    device: IpAddr,
+    outbounds: &Outbounds,
     exit: &str,
 ) -> Result<Answer, Error> {
     let id = new_id()?;
@@ -80,6 +87,11 @@ async fn through(
         replies,
     };
     let flow = Flow::udp(endpoint, Address::Ip(server), Sharing::Small);
+    // The stream counts against the share of the device that asked.
+    let affinity = Affinity {
+        source: Some(device),
+        ..Affinity::default()
+    };
     let answered = async {
         loop {
             match Answer::parse(question, id, &received.recv().await?) {
@@ -91,7 +103,7 @@ async fn through(
     tokio::select! {
         biased;
         Some(outcome) = answered => Ok(outcome?),
-        ended = outbounds.relay_own(exit, flow) => Err(match ended {
+        ended = outbounds.relay(exit, flow, affinity, outbounds) => Err(match ended {
             Ok(()) => io::Error::other("the node ended the stream").into(),
             Err(failure) => io::Error::other(failure.error).into(),
         }),

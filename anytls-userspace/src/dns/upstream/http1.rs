@@ -16,8 +16,8 @@ use super::path::Connect;
 use crate::dns::message::{Answer, BadAnswer, Question};
 use crate::net::{Admission, Permit, http};
 
-/// One device may have 120 of them, which answer a burst of 300 queries in three round trips.
-const MAX_CONNECTIONS: usize = 160;
+/// One device may have 150 of them, which answer a burst of 300 queries in two turns.
+const MAX_CONNECTIONS: usize = 200;
 /// Short, since a burst leaves many connections behind.
 const IDLE_LIMIT: Duration = Duration::from_secs(20);
 

@@ -96,7 +96,7 @@ impl Server {
         path: Path<'_>,
     ) -> Result<Answer, Error> {
         if is_datagram {
-            match datagram::ask(&self.remote, question, path).await {
+            match datagram::ask(&self.remote, question, device, path).await {
                 Err(Error::Answer(BadAnswer::Truncated)) => {}
                 outcome => return outcome,
             }

@@ -148,7 +148,10 @@ impl Streams {
 
     /// Never `None` for [`Placement::First`].
     fn place(&self, question: &Question, device: IpAddr, placement: Placement) -> Option<Exchange> {
-        let patience = self.behaviour.lock().patience();
+        let (patience, answers_once) = {
+            let behaviour = self.behaviour.lock();
+            (behaviour.patience(), behaviour.answers_once)
+        };
         let mut connections = self.connections.lock();
         connections.retain(|it| !it.is_closed() && (it.load() > 0 || !it.is_stalled(patience)));
         let own = || connections.iter().filter(|it| it.owner == device);
@@ -156,6 +159,7 @@ impl Streams {
         let suitable = connections.iter().find(|it| {
             let limit = match placement {
                 _ if it.owner != device && !may_share => 0,
+                _ if answers_once => 1,
                 _ if it.owner != device => MAX_SHARED_LOAD,
                 Placement::Alone => 1,
                 Placement::First | Placement::Again => MAX_LOAD,

@@ -1,5 +1,6 @@
 mod data;
 mod decisions;
+mod dns;
 mod explain;
 mod kernel;
 mod model;

@@ -1,0 +1,58 @@
+//! What the rules say about a name before it has an address.
+
+use super::*;
+
+#[test]
+fn a_lookup_is_needed_only_where_an_address_could_change_the_answer() {
+    // The rules for `x.example`, with whether it meets an address rule and needs an address.
+    for (rules, expected) in [
+        (
+            "DOMAIN,x.example,a IP-CIDR,192.0.2.0/24,DIRECT MATCH,a",
+            (false, false),
+        ),
+        (
+            "IP-CIDR,192.0.2.0/24,DIRECT,no-resolve MATCH,a",
+            (false, false),
+        ),
+        ("IP-CIDR,192.0.2.0/24,REJECT MATCH,a", (false, false)),
+        ("DST-PORT,22,DIRECT MATCH,a", (false, false)),
+        (
+            "AND,((DOMAIN,x.example),(DST-PORT,443)),a IP-CIDR,192.0.2.0/24,a MATCH,DIRECT",
+            (false, false),
+        ),
+        ("IP-CIDR,192.0.2.0/24,b MATCH,a", (true, false)),
+        (
+            "IP-CIDR,192.0.2.0/24,DIRECT DOMAIN,x.example,a MATCH,a",
+            (true, true),
+        ),
+        ("IP-CIDR,192.0.2.0/24,DIRECT MATCH,a", (true, true)),
+        ("IP-CIDR,192.0.2.0/24,a MATCH,DIRECT", (true, true)),
+        ("NOT,((IP-CIDR,192.0.2.0/24)),a MATCH,DIRECT", (true, true)),
+        ("IP-CIDR,192.0.2.0/24,DIRECT MATCH,REJECT", (true, true)),
+    ] {
+        let list: Vec<_> = rules.split(' ').collect();
+        let verdict = rule_set(&list).judge_name("x.example", None);
+        assert_eq!(
+            (verdict.meets_address_rule, verdict.needs_address),
+            expected,
+            "{rules}"
+        );
+    }
+}
+
+#[test]
+fn a_false_address_does_not_match_the_no_resolve_rules_before_it() {
+    let rule_set = rule_set(&[
+        "IP-CIDR,127.0.0.0/8,DIRECT,no-resolve",
+        "IP-CIDR,192.0.2.0/24,DIRECT",
+        "MATCH,a",
+    ]);
+    let target = |address: &str| {
+        let target = rule_set.decide_resolved("x.example", None, address.parse().ok());
+        target.name()
+    };
+    assert_eq!(
+        ["127.0.0.1", "192.0.2.1", "none"].map(target),
+        ["a", "DIRECT", "a"]
+    );
+}
