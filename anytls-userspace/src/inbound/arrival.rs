@@ -129,7 +129,13 @@ impl Inbound {
         let (flow, name) = (&arrival.metadata, arrival.name_for_node.as_deref());
         flow.address.is_none()
             && name.is_some_and(|name| {
-                self.dns.is_in_hosts(name) || self.router.rule_set().needs_address(flow)
+                let rule_set = self.router.rule_set();
+                self.dns.is_in_hosts(name)
+                    || if self.settings().is_enhanced {
+                        rule_set.needs_lookup(flow)
+                    } else {
+                        rule_set.needs_address(flow)
+                    }
             })
     }
 

@@ -46,7 +46,15 @@ impl Inbound {
             ..flow.clone()
         };
         let rule_set = self.router.rule_set();
-        let decision = rule_set.decide(&named);
+        let was_looked_up = !arrival.has_real_address()
+            && flow.address.is_some()
+            && self.settings().is_enhanced
+            && !(named.name.as_deref()).is_some_and(|it| self.dns.is_in_hosts(it));
+        let decision = if was_looked_up {
+            rule_set.decide_after_lookup(&named)
+        } else {
+            rule_set.decide(&named)
+        };
         // A node without IPv6 finds the site's IPv4 address by itself.
         let needs_name = arrival.has_real_address()
             && flow.address.is_some_and(|it| it.is_ipv6())

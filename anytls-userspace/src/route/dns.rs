@@ -7,6 +7,7 @@ use super::matcher::Truth;
 use super::rule_set::{Decision, RuleSet};
 use super::steps::Step;
 use crate::config::{DnsEffect, NameServer, Network, Target};
+use crate::flow::Metadata;
 
 /// What the rules make of a name that has no address yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,10 +39,7 @@ impl RuleSet {
 
     /// Like [`Self::decide_name`], for a name in lower case that may get a fake address.
     pub fn judge_name(&self, name: &str, client: Option<&Asker<'_>>) -> NameVerdict {
-        let facts = Facts {
-            is_unresolved: true,
-            ..facts_of(name, client)
-        };
+        let facts = facts_of(name, client).by_name();
         let addressless = Facts {
             destination: Fact::Absent,
             ..facts
@@ -83,11 +81,26 @@ impl RuleSet {
     ) -> &Target {
         let facts = Facts {
             destination: address.map(|it| it.to_canonical()).into(),
-            // A false address must not match the `no-resolve` rules that the name has passed.
-            is_unresolved: true,
-            ..facts_of(name, client)
+            ..facts_of(name, client).by_name()
         };
         self.decision(self.likely_step(&facts), &facts).target
+    }
+
+    /// Like [`Self::needs_address`], in a file that was written for mihomo's DNS.
+    pub fn needs_lookup(&self, flow: &Metadata) -> bool {
+        let name = flow.name.as_deref().map(normal_name);
+        self.is_open(&Facts {
+            destination: Fact::Unknown,
+            ..Facts::of(flow, name.as_deref().into()).by_name()
+        })
+    }
+
+    /// Like [`Self::decide`], for a flow whose address is from that lookup.
+    pub fn decide_after_lookup(&self, flow: &Metadata) -> Decision<'_> {
+        let name = flow.name.as_deref().map(normal_name);
+        let facts = Facts::of(flow, name.as_deref().into()).by_name();
+        let step = self.candidates(&facts).next().map(|(step, _)| step);
+        self.decision(step, &facts)
     }
 
     /// Where the rules send our own connection to a DNS server.
@@ -166,7 +179,8 @@ impl RuleSet {
 
     fn likely_step(&self, facts: &Facts<'_>) -> Option<&Step> {
         let (mut by_name, mut by_chance) = (None, None);
-        self.candidates(facts).find_map(|(step, truth)| {
+        self.walk(*facts).find_map(|(step, truth, facts)| {
+            let facts = &facts;
             let target = self.shortcut(&step.target);
             match (truth, target.rejects()) {
                 (Truth::Yes, false) => return Some(step),

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::facts::{Fact, Facts, normal_name};
 use super::kernel::compile;
 use super::learned::AddressNames;
+use super::rule_set::Decision;
 use super::{Router, RuleSet};
 use crate::config::{Mode, Network, Target};
 use crate::flow::{InboundKind, Metadata};
@@ -65,6 +66,19 @@ pub enum Decider {
     Daemon,
 }
 
+impl Explanation {
+    fn with(self, rule_set: &RuleSet, decision: Decision<'_>) -> Self {
+        let rule = decision.rule.map(|rule| &rule_set.rules()[rule]);
+        Self {
+            rule: rule.map(ToString::to_string),
+            rule_number: rule.map(|rule| rule.number),
+            target: decision.target.name().into(),
+            exit: rule_set.shortcut(decision.target).name().into(),
+            ..self
+        }
+    }
+}
+
 impl Router {
     /// `is_local` knows the destinations that are direct whatever the rules say.
     pub fn explain(
@@ -76,7 +90,9 @@ impl Router {
         let asked = question.name.as_deref().map(normal_name);
         let address = (question.address.map(|address| address.to_canonical()))
             .or_else(|| self.names.lock().learned.address_of(asked.as_deref()?));
-        let latest = address.and_then(|address| self.name_of(address));
+        let fake = address.filter(|it| self.fake.contains(*it));
+        let latest =
+            address.and_then(|it| fake.map_or_else(|| self.name_of(it), |it| self.fake.name(it)));
         let nobody = Ipv4Addr::UNSPECIFIED.into();
         let mut flow = Metadata {
             inbound_kind: InboundKind::Lan,
@@ -84,7 +100,7 @@ impl Router {
             source: SocketAddr::new(question.from.unwrap_or(nobody), 0),
             mac: question.mac,
             interface: question.interface.as_deref().map(Into::into),
-            address,
+            address: address.filter(|_| fake.is_none()),
             port: question.port,
             name: asked.as_deref().map(Into::into).or(latest),
         };
@@ -103,6 +119,30 @@ impl Router {
             decided_by: Decider::Kernel,
             reason: "local addresses and the nodes themselves are always direct".into(),
         };
+        let may_get_fake = self.fake.is_on()
+            && (asked.as_deref())
+                .is_some_and(|it| it.contains('.') && rule_set.allows_fake_address(it));
+        if fake.is_some() || may_get_fake {
+            let decision = match flow.name {
+                Some(_) => rule_set.decide_after_lookup(&flow),
+                None => Decision {
+                    rule: None,
+                    target: &Target::Reject,
+                },
+            };
+            if fake.is_some() || matches!(rule_set.shortcut(decision.target), Target::Proxy(_)) {
+                explanation.needs_address = flow.address.is_none() && rule_set.needs_lookup(&flow);
+                explanation.decided_by = Decider::Daemon;
+                explanation.reason = match flow.name {
+                    Some(_) => {
+                        "the name has a fake address, so the daemon carries its flows by name"
+                    }
+                    None => "this fake address stands for no name, unless the flow's hello has one",
+                }
+                .into();
+                return explanation.with(&rule_set, decision);
+            }
+        }
         if address.is_some_and(|address| is_local(SocketAddr::new(address, flow.port))) {
             return explanation;
         }
@@ -133,14 +173,10 @@ impl Router {
         if verdict == Verdict::Proxy {
             explanation.decided_by = Decider::Daemon;
         }
-        explanation.rule = decision.rule.map(|rule| rule_set.rules()[rule].to_string());
-        explanation.rule_number = decision.rule.map(|rule| rule_set.rules()[rule].number);
-        explanation.target = decision.target.name().into();
-        explanation.exit = exit.name().into();
-        explanation
+        explanation.with(&rule_set, decision)
     }
 
-    /// Once the client has looked the name up, and whether the kernel has a name to go by then.
+    /// The kernel's verdict once the client has looked the name up, and whether it goes by a name.
     fn kernel_verdict(&self, rule_set: &RuleSet, flow: &Metadata) -> (Verdict, bool) {
         let names = self.names.lock();
         let known = flow.address.and_then(|address| names.learned.get(address));

@@ -37,6 +37,8 @@ pub(super) struct Facts<'a> {
     pub destination: Fact<IpAddr>,
     /// The destination is unknown for want of a DNS lookup, which `no-resolve` declines.
     pub is_unresolved: bool,
+    /// As in mihomo, `is_unresolved` ends after the first rule that needs the lookup.
+    pub resolves_in_order: bool,
     pub destination_port: Fact<u16>,
     pub network: Fact<Network>,
     pub source: Fact<IpAddr>,
@@ -67,12 +69,23 @@ impl<'a> Facts<'a> {
             name,
             destination: flow.address.map(|address| address.to_canonical()).into(),
             is_unresolved: false,
+            resolves_in_order: false,
             destination_port: Fact::Is(flow.port),
             network: Fact::Is(flow.network),
             source: Fact::Is(flow.source.ip().to_canonical()),
             source_port: Fact::Is(flow.source.port()),
             mac: flow.mac.into(),
             interface: flow.interface.as_deref().into(),
+        }
+    }
+
+    /// For a destination that is known by name. Its address, if any, is from our own lookup, which
+    /// may be a lie and must not match the `no-resolve` rules that the name has already passed.
+    pub fn by_name(self) -> Self {
+        Self {
+            is_unresolved: true,
+            resolves_in_order: true,
+            ..self
         }
     }
 

@@ -258,17 +258,39 @@ impl RuleSet {
         &'a self,
         facts: &Facts<'_>,
     ) -> impl Iterator<Item = (&'a Step, Truth)> {
+        self.walk(*facts).map(|(step, truth, _)| (step, truth))
+    }
+
+    /// Like [`Self::candidates`], each with the facts as they stood at that step.
+    pub(super) fn walk<'a, 'f>(
+        &'a self,
+        mut facts: Facts<'f>,
+    ) -> impl Iterator<Item = (&'a Step, Truth, Facts<'f>)> {
         let mut is_settled = self.forced().is_some();
         let tested = self.steps.iter().map_while(move |step| {
-            let truth = (!is_settled).then(|| step.matcher.test(facts))?;
+            let truth = (!is_settled).then(|| step.matcher.test(&facts))?;
             is_settled = truth == Truth::Yes;
-            Some((step, truth))
+            let tested = (truth != Truth::No).then_some((step, truth, facts));
+            if facts.is_unresolved && facts.resolves_in_order && !is_settled {
+                let with = |destination| {
+                    step.matcher.test(&Facts {
+                        destination,
+                        ..facts
+                    })
+                };
+                let unknown = match facts.destination {
+                    Fact::Unknown => truth,
+                    _ => with(Fact::Unknown),
+                };
+                facts.is_unresolved = unknown != Truth::Maybe || with(Fact::Absent) == Truth::Maybe;
+            }
+            Some(tested)
         });
-        tested.filter(|(_, truth)| *truth != Truth::No)
+        tested.flatten()
     }
 
     /// Whether the target hangs on something unknown.
-    fn is_open(&self, facts: &Facts<'_>) -> bool {
+    pub(super) fn is_open(&self, facts: &Facts<'_>) -> bool {
         let mut targets = (self.candidates(facts)).map(|(step, _)| self.shortcut(&step.target));
         let first = targets.next();
         targets.any(|target| Some(target) != first)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use xtask::lab::*;
 
 use crate::dns::nameserver;
-use crate::rules::counted;
+use crate::rules::{counted, explain};
 use crate::support::*;
 
 const RANGES: &str = "fake-ip-range: 198.18.0.1/16, fake-ip-range6: 'fc00::/18'";
@@ -241,6 +241,31 @@ fn a_fake_address_follows_its_group_and_the_address_rules() {
 
     gateway.cli(&["nodes", "select", "way", "DIRECT"]).unwrap();
     assert_eq!(routes(away), [Route::Router; 2]);
+}
+
+#[test]
+fn a_lie_matches_no_rule_that_its_name_has_passed_and_hosts_replace_the_name() {
+    let lab = Lab::new();
+    let (server, names) = (lab.server(), lab.name_server());
+    let rest = format!(
+        "hosts: {{own.example: {}}}\nrules: ['IP-CIDR,{}/32,DIRECT,no-resolve', \
+         'DOMAIN,own.example,node', 'IP-CIDR,{}/32,DIRECT', 'MATCH,node']",
+        ORIGIN_C.v4,
+        far(99).v4,
+        ORIGIN_B.v4
+    );
+    let gateway = lab.gateway(&yaml(server.node(), RANGES, &rest));
+    names.set("lie.example", far(99));
+    let fake = both(&lab, "lie.example").v4;
+    assert_stands_for(&lab, &server, fake, "lie.example");
+    for asked in ["lie.example", &fake.to_string()] {
+        let found = explain(&gateway, &[asked]);
+        assert_eq!([&found["name"], &found["exit"]], ["lie.example", "node"]);
+    }
+
+    assert_eq!(lab.lan.resolve("own.example"), [ORIGIN_C.v4]);
+    lab.lan.echo(ORIGIN_C.v4).unwrap();
+    assert!(server.targets().contains(&format!("{}:7001", ORIGIN_C.v4)));
 }
 
 #[test]

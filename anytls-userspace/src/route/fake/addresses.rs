@@ -50,6 +50,11 @@ impl FakeAddresses {
         state.update_kernel();
     }
 
+    /// Whether new addresses are given out.
+    pub fn is_on(&self) -> bool {
+        self.state.lock().table.range(false).is_some()
+    }
+
     /// The address to answer with. `None` if the family has no range, the name is no host name, or
     /// the asker has had its share.
     pub fn address(&self, name: &str, ipv6: bool, asker: Option<&Asker<'_>>) -> Option<IpAddr> {

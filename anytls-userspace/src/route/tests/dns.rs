@@ -22,6 +22,10 @@ fn a_lookup_is_needed_only_where_an_address_could_change_the_answer() {
         ),
         ("IP-CIDR,192.0.2.0/24,b MATCH,a", (true, false)),
         (
+            "IP-CIDR,192.0.2.0/24,a IP-CIDR,10.0.0.0/8,DIRECT,no-resolve MATCH,a",
+            (true, true),
+        ),
+        (
             "IP-CIDR,192.0.2.0/24,DIRECT DOMAIN,x.example,a MATCH,a",
             (true, true),
         ),
@@ -41,18 +45,26 @@ fn a_lookup_is_needed_only_where_an_address_could_change_the_answer() {
 }
 
 #[test]
-fn a_false_address_does_not_match_the_no_resolve_rules_before_it() {
+fn a_looked_up_address_matches_only_the_no_resolve_rules_after_the_lookup() {
     let rule_set = rule_set(&[
         "IP-CIDR,127.0.0.0/8,DIRECT,no-resolve",
         "IP-CIDR,192.0.2.0/24,DIRECT",
+        "IP-CIDR,198.51.100.0/24,b,no-resolve",
         "MATCH,a",
     ]);
-    let target = |address: &str| {
-        let target = rule_set.decide_resolved("x.example", None, address.parse().ok());
-        target.name()
-    };
-    assert_eq!(
-        ["127.0.0.1", "192.0.2.1", "none"].map(target),
-        ["a", "DIRECT", "a"]
-    );
+    assert_eq!(rule_set.judge_name("x.example", None).target.name(), "a");
+    for (address, expected) in [
+        ("127.0.0.1", "a"),
+        ("192.0.2.1", "DIRECT"),
+        ("198.51.100.1", "b"),
+        ("none", "a"),
+    ] {
+        let flow = Metadata {
+            address: address.parse().ok(),
+            ..flow("x.example", 443)
+        };
+        let for_query = rule_set.decide_resolved("x.example", None, flow.address);
+        let for_flow = rule_set.decide_after_lookup(&flow).target;
+        assert_eq!([for_query.name(), for_flow.name()], [expected; 2]);
+    }
 }
