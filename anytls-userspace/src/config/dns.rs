@@ -403,6 +403,15 @@ mod tests {
     }
 
     #[test]
+    fn asking_for_http3_is_only_a_warning() {
+        for option in ["h3", "h3=true"] {
+            let server = format!("https://dns.example/dns-query#{option}");
+            let loaded = load(&format!("{{enable: true, nameserver: ['{server}']}}")).unwrap();
+            assert!(matches!(&loaded.warnings[..], [only] if only.contains(NO_HTTP3)));
+        }
+    }
+
+    #[test]
     fn a_servers_options_are_read() {
         let remote = |text: &str| match &service(&format!("nameserver: '{text}'")).general[..] {
             [NameServer::Remote(remote)] => remote.clone(),

@@ -186,6 +186,24 @@ fn a_node_without_ipv6_is_given_names_and_its_other_clients_fall_back() {
 }
 
 #[test]
+fn with_enhanced_mode_dnsmasqs_clients_never_lead_the_node_to_a_false_address() {
+    let home = Household::new();
+    for mode in ["fake-ip", "redir-host"] {
+        let gateway = home.start_gateway(&format!(
+            "lan: {{interfaces: [{LAN_INTERFACE}]}}\n\
+            proxies: ['anytls://password@node.example.com:443#node']\n\
+            dns: {{enable: true, enhanced-mode: {mode}, {}}}\n\
+            rules: ['DOMAIN-SUFFIX,home.example,DIRECT', 'MATCH,node']",
+            nameserver()
+        ));
+        assert_eq!(home.curl(BLOCKED_SITE, &[]).unwrap(), NODE_ADDRESS.v4);
+        assert_eq!(home.curl(HOME_SITE, &[]).unwrap(), CLIENT.v4);
+        assert_eq!(home.censored_packets(), 0, "{mode}");
+        gateway.stop();
+    }
+}
+
+#[test]
 fn a_file_without_dns_opens_a_blocked_site_at_the_second_try() {
     let home = Household::new();
     let node = "anytls://password@node.example.com:443#node";
