@@ -1,5 +1,6 @@
 //! Rule matching, in the daemon and for the kernel. See `docs/routing.md`.
 
+mod checked;
 mod data;
 mod dns;
 mod download;

@@ -4,13 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::facts::{Fact, Facts, normal_name};
-use super::kernel::compile;
 use super::lists::Lists;
 use super::loader::Loader;
 use super::matcher::{Matcher, Truth};
 use super::sniffer::Sniffer;
 use super::steps::{self, Step};
-use crate::config::{Config, DnsPolicy, Error, GLOBAL, Mode, Rule, RuleProvider, Rules, Target};
+use crate::config::{DnsPolicy, Error, GLOBAL, Mode, Rule, RuleProvider, Rules, Target};
 use crate::flow::Metadata;
 
 /// The groups that are set to a built-in target, which the kernel can then carry out itself.
@@ -45,16 +44,7 @@ pub struct Decision<'a> {
 }
 
 impl RuleSet {
-    /// Reads the categories and lists that the rules name, unless `earlier` has. It blocks.
-    pub fn new(config: &Config, earlier: &Lists) -> Result<Self, Error> {
-        let dns_policies = config.dns.service.as_ref().map(|dns| dns.policies.clone());
-        let rule_set = Self::load(config.rules.clone().into(), dns_policies, earlier)?;
-        // Rules that the kernel cannot hold are refused before it is touched.
-        rule_set.check_size()?;
-        Ok(rule_set.with_mode(config.rules.mode))
-    }
-
-    fn load(
+    pub(super) fn load(
         rules: Arc<Rules>,
         dns_policies: Option<Arc<[DnsPolicy]>>,
         earlier: &Lists,
@@ -180,11 +170,6 @@ impl RuleSet {
     /// Whether queries to outside resolvers go to the daemon, whatever the rules say.
     pub(super) fn answers_dns(&self) -> bool {
         self.dns_policies.is_some()
-    }
-
-    /// Fails if the kernel could not hold these rules.
-    pub(super) fn check_size(&self) -> Result<(), Error> {
-        compile::unnamed(self, &Facts::default()).map(drop)
     }
 
     pub(super) fn with_lists(&self, lists: &Lists) -> Result<Self, Error> {
