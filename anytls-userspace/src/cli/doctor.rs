@@ -15,10 +15,10 @@ use super::config_file::ConfigFile;
 use super::json::print_json;
 use super::lists;
 use crate::config::Node;
-use crate::control::ListStatus;
+use crate::control::{self, ListStatus, Request, Status};
 use crate::daemon::Setup;
 use crate::datapath::{self, Problem};
-use crate::dns::Bootstrap;
+use crate::dns::{Blindness, Bootstrap};
 use crate::flow::Error;
 use crate::net::tls::Trust;
 use crate::net::{Resolver, SystemResolver};
@@ -120,6 +120,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
     let mut resolver: Arc<dyn Resolver> = Arc::new(SystemResolver);
     let mut nodes = Vec::new();
     if let Ok(setup) = setup {
+        report(check_dns(&setup, socket).into_iter().collect())?;
         let lists = lists::survey(&setup, socket);
         let mut warnings = setup.config_warnings;
         warnings.append(setup.node_warnings);
@@ -157,6 +158,24 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
     } else {
         ExitCode::FAILURE
     })
+}
+
+/// Whether the LAN's flows will have names.
+fn check_dns(setup: &Setup, socket: &Path) -> Option<Check> {
+    setup.config.lan.as_ref()?;
+    let status: Option<Status> = control::ask(socket, &Request::Status).ok();
+    let report = status.and_then(|status| status.dns);
+    if report.is_some_and(|it| it.bypassed) {
+        let found = Blindness::NoQueries;
+        return Some(Check::failed("DNS", found.to_string(), found.remedy()));
+    }
+    match Blindness::expected(setup.config.dns.service.as_ref(), &setup.rule_set) {
+        Some(found) => Some(Check {
+            remedy: Some(found.remedy().into()),
+            ..Check::warned("DNS", found.to_string())
+        }),
+        None => report.map(|it| Check::passed("DNS", format!("{} queries so far", it.queries))),
+    }
 }
 
 fn check_list(list: &ListStatus) -> Check {

@@ -3,6 +3,9 @@
 use serde_json::Value;
 use xtask::lab::*;
 
+use crate::dns::nameserver;
+use crate::support::open_flows;
+
 /// Whether it exited with success, and the checks that it made.
 fn doctor(lab: &Lab, yaml: &str) -> (bool, Vec<Value>) {
     let mut command = lab.router.command(gateway_binary());
@@ -96,4 +99,40 @@ fn a_missing_interface_and_no_forwarding_are_named() {
         !passed && failed.contains("br-absent") && failed.contains("forwarding"),
         "{failed}"
     );
+}
+
+#[test]
+fn dns_that_is_off_or_never_asked_is_named_there_and_in_the_log() {
+    let lab = Lab::new();
+    let (server, _names) = (lab.server(), lab.name_server());
+    let yaml = |dns: &str| {
+        let rules = "rules: ['DOMAIN,far.example,node', 'MATCH,DIRECT']";
+        config(&[server.node()], &format!("{rules}\n{dns}"))
+    };
+    // Whether doctor passes, and whether it warns.
+    let assert_finds = |yaml: &str, text: &str, expected: (bool, bool)| {
+        let (passed, checks) = doctor(&lab, yaml);
+        let check = checks.iter().find(|it| it["subject"] == "DNS").unwrap();
+        assert!(check["detail"].as_str().unwrap().contains(text), "{check}");
+        assert_eq!((passed, check["warning"] == true), expected, "{check}");
+    };
+    let gateway = lab.gateway(&yaml(""));
+    gateway.wait_log("`dns` is off");
+    assert_finds(&yaml(""), "`dns` is off", (true, true));
+
+    let on = yaml(&format!("dns: {{enable: true, {}}}", nameserver()));
+    gateway.reload(&on).unwrap();
+    gateway.wait_log("the router's own address");
+    assert_finds(&on, "the router's own address", (true, true));
+
+    drop(open_flows(&lab, 20));
+    gateway.wait_log("sent us no query");
+    assert_finds(&on, "sent us no query", (false, false));
+    assert!(gateway.cli(&["status"]).unwrap().contains("No DNS"));
+
+    let mended = on.replace("enable: true", "enable: true, intercept-router: true");
+    gateway.reload(&mended).unwrap();
+    lab.lan.resolve(&format!("@{} a.example", ROUTER.v4));
+    gateway.wait_log("the lack of DNS queries is over");
+    assert_finds(&mended, "1 queries", (true, false));
 }
