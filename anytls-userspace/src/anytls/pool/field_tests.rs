@@ -7,7 +7,7 @@ use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::Instant;
 
 use super::Patience;
-use crate::anytls::testing::{Client, HELLO, Mood, Opening, Rig, pass, port};
+use crate::anytls::testing::{Client, Connection, HELLO, Mood, Opening, Rig, pass, port};
 use crate::anytls::wire::frame::Command;
 use crate::flow::{Error, Sharing};
 
@@ -152,6 +152,16 @@ async fn a_half_closed_download_survives_outages() {
         rig.outage(seconds * 1000).await;
         download.await.unwrap();
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_half_closed_client_gets_a_reply_that_pauses() {
+    let rig = Rig::far(200);
+    let mut client = rig.open(port::PAUSING);
+    client.send(b"half").await;
+    client.io.shutdown().await.unwrap();
+    client.expect(b"halfhalf").await;
+    client.close().await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
@@ -351,6 +361,22 @@ async fn silent_connections_send_nothing_and_do_not_wake() {
         cost().1 - before.1
     );
     flows[0].echo(b"still here").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_hangs_up_on_every_session_causes_no_dial_storm() {
+    fastrand::seed(7);
+    for life in [100, 1000, 6000] {
+        let rig = Rig::far(100);
+        rig.warm_up().await;
+        let before = rig.server.dials();
+        for _ in 0..120_000 / life {
+            pass(life).await;
+            rig.server.each(Connection::hang_up);
+        }
+        let dials = rig.server.dials() - before;
+        assert!(dials <= 150, "{dials} dials in 2 minutes, {life} ms");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -40,6 +40,8 @@ pub mod port {
     pub const DEAD_PEER: u16 = 10;
     /// Sends datagrams without end.
     pub const ENDLESS: u16 = 11;
+    /// Echoes, then does so again 3 s later, and closes.
+    pub const PAUSING: u16 = 12;
     /// Greets, and answers every command with `SINK` as the data port.
     pub const FTP: u16 = 21;
 }
@@ -311,6 +313,12 @@ async fn feed_target(
         port::ECHO | port::SLOW_DIAL | port::STUCK => say(&out, Command::Psh, id, &bytes).await,
         port::LATE => drop(tasks.spawn(async move {
             sleep(Duration::from_secs(12)).await;
+            say(&out, Command::Psh, id, &bytes).await;
+            say(&out, Command::Fin, id, &[]).await;
+        })),
+        port::PAUSING => drop(tasks.spawn(async move {
+            say(&out, Command::Psh, id, &bytes).await;
+            sleep(Duration::from_secs(3)).await;
             say(&out, Command::Psh, id, &bytes).await;
             say(&out, Command::Fin, id, &[]).await;
         })),
