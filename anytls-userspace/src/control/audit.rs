@@ -15,7 +15,7 @@ use super::View;
 use super::process::{OwnSockets, TcpSocket, TcpState};
 use crate::outbound::SessionReport;
 
-/// The maps are written twice a second.
+/// The maps are written at least once a second.
 const STALE_SECONDS: u64 = 3;
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -15,13 +15,20 @@ use crate::outbound::{Condition, Exits, NodeReport, SessionReport};
 use crate::text::c_field;
 
 const INTERVAL: Duration = Duration::from_millis(500);
+/// While no counter moves, so that idle connections cost few wake-ups.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn publish(view: Arc<View>) {
     let mut ticks = tokio::time::interval(INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut previous = Stats::default();
     loop {
         ticks.tick().await;
         let stats = view.counters.snapshot();
+        previous.updated_at = stats.updated_at;
+        if std::mem::replace(&mut previous, stats) == stats {
+            ticks.reset_after(IDLE_INTERVAL);
+        }
         view.counters
             .rates
             .sample(Instant::now(), stats.bytes_up, stats.bytes_down);

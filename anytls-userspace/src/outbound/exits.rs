@@ -150,6 +150,7 @@ impl Exits {
         }
         let nodes: Vec<_> = new.nodes().map(|node| node.node.clone()).collect();
         self.addresses.keep_only(&nodes);
+        self.context.wake_checks.notify_one();
         self.endpoints_changed.notify_one();
     }
 
@@ -267,6 +268,7 @@ impl Exits {
             let mut health = node.health.lock();
             if health.is_alive() == Some(false) {
                 health.doubt();
+                self.context.wake_checks.notify_one();
             }
         }
     }

@@ -105,6 +105,7 @@ impl Outbounds {
                     (&attempt.end, &error)
                 {
                     node.health.lock().doubt();
+                    self.exits.context.wake_checks.notify_one();
                 }
                 return Err(Failure {
                     error,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::time::{Instant, sleep_until};
 
 use super::check::{Checks, Trial};
 use super::context::Context;
@@ -13,7 +13,11 @@ use super::group::{Exit, GroupExit};
 use super::health::Due;
 use crate::config::Group;
 
+/// How often due checks are looked for. The short tick lasts for [`ALERT`] after any change, so
+/// that an idle daemon rarely wakes.
 const TICK: Duration = Duration::from_millis(500);
+const IDLE_TICK: Duration = Duration::from_secs(4);
+const ALERT: Duration = Duration::from_secs(10);
 /// In each lane. There are two, so that a pass over a thousand nodes holds up no recovery.
 const AT_ONCE: usize = 6;
 /// A lazy group stays awake for its interval, and at least this long, after its last flow.
@@ -37,11 +41,15 @@ impl Checks {
     pub async fn watch(self: Arc<Self>) {
         let (mut rechecks, mut routine) = (Lane::default(), Lane::default());
         let mut last_used = HashMap::new();
-        let mut ticks = tokio::time::interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut next_tick, mut changed) = (Instant::now(), Instant::now());
         loop {
             tokio::select! {
-                _ = ticks.tick() => {
+                () = self.exits.context.wake_checks.notified() => {
+                    changed = Instant::now();
+                    next_tick = next_tick.min(changed + TICK);
+                }
+                () = sleep_until(next_tick) => {
+                    next_tick = Instant::now() + if changed.elapsed() < ALERT { TICK } else { IDLE_TICK };
                     let mut jobs = self.due_jobs(&mut last_used);
                     // Each group's first members matter most.
                     jobs.sort_by_key(|(place, ..)| *place);

@@ -18,7 +18,7 @@ use super::layout;
 use crate::control::{self, Audit, Request, Status};
 use screen::Screen;
 
-/// How long a mismatch must last. The maps lag the daemon by half a second.
+/// How long a mismatch must last. The maps lag the daemon by up to a second.
 const LASTING: Duration = Duration::from_secs(3);
 const LOOK_GAP: Duration = Duration::from_millis(250);
 const MISMATCH_EXIT: u8 = 3;
