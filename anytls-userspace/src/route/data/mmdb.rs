@@ -12,7 +12,7 @@ use super::binary::{Limited, damaged};
 use crate::config::GeoKind;
 
 /// The format needs random access, so the file is in memory while it is read.
-const MAX_BYTES: u64 = 32 << 20;
+const MAX_BYTES: usize = 32 << 20;
 /// Nodes can be shared, so a small file may describe any number of networks.
 const MAX_NETWORKS: usize = 1 << 23;
 const MAX_CODES_OF_A_NETWORK: usize = 16;
@@ -33,7 +33,9 @@ pub fn select(
     mut add: impl FnMut(usize, IpNet) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut bytes = Vec::new();
-    Limited::new(input, MAX_BYTES).read_to_end(&mut bytes)?;
+    // Pages that are never written cost nothing, while a buffer that grows may be copied.
+    let _ = bytes.try_reserve_exact(MAX_BYTES);
+    Limited::new(input, MAX_BYTES as u64).read_to_end(&mut bytes)?;
     let database = Reader::from_source(bytes).map_err(|_| damaged())?;
     let indices: HashMap<_, _> = codes.iter().copied().zip(0..).collect();
     let mut records: HashMap<usize, Vec<usize>> = HashMap::new();
