@@ -96,6 +96,25 @@ fn an_untidy_file_reads_like_a_clean_one() {
 }
 
 #[test]
+fn lines_may_end_in_a_lone_carriage_return() {
+    let text = file("shared: &s 1\ncolour: blue\n");
+    let warnings = loaded(&text.replace('\n', "\r")).warnings;
+    assert_eq!(warnings, loaded(&text).warnings);
+    assert!(warnings[0].ends_with(": `colour (line 8)`"), "{warnings:?}");
+}
+
+#[test]
+fn json_may_escape_an_emoji_as_two_halves() {
+    let text = r#"{"mixed-port": 1, "proxies": [{"name": "\ud83c\uddef\uD83C\uDDF5 \u6771\u4eac",
+        "server": "h", "port": 1, "password": "\\ud83c\\uddef\/"}]}"#;
+    let node = loaded(text).config.nodes.remove(0);
+    assert_eq!(&*node.name, "🇯🇵 東京");
+    assert_eq!(node.password.expose(), r"\ud83c\uddef/");
+    let plain = loaded(&format!(r"{LAN}{NODE}    password: \ud83c\uddef"));
+    assert_eq!(plain.config.nodes[0].password.expose(), r"\ud83c\uddef");
+}
+
+#[test]
 fn nodes_override_top_level_defaults() {
     let text = file(
         "    max-sessions: 3\n    routing-mark: 0\n  - anytls://p@b.example\nmax-sessions: 9\n\

@@ -3,6 +3,7 @@
 //! It hands over a scalar as typed only when asked for a string, and one may ask that only of a
 //! scalar. So a first pass learns the document's shape, and a second one fetches the text.
 
+use std::borrow::Cow;
 use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
@@ -23,8 +24,41 @@ const TAGGED: &str = "a value starts with `!`";
 
 impl Document {
     pub fn parse(text: &str) -> Result<Self, Error> {
-        parse(text)
+        parse(&join_surrogates(&with_line_feeds(text)))
     }
+}
+
+/// A lone carriage return ends a line for the parser, but not for [`str::lines`].
+fn with_line_feeds(text: &str) -> Cow<'_, str> {
+    if text.matches('\r').count() == text.matches("\r\n").count() {
+        return text.into();
+    }
+    text.replace("\r\n", "\n").replace('\r', "\n").into()
+}
+
+/// PHP and Python write an emoji in JSON as two escapes, which is the one thing that YAML refuses.
+fn join_surrogates(text: &str) -> Cow<'_, str> {
+    const PAIR: usize = r"\ud83c\uddef".len();
+    let has_pairs = text.contains(r"\ud") || text.contains(r"\uD");
+    if !has_pairs || serde_json::from_str::<de::IgnoredAny>(text).is_err() {
+        return text.into();
+    }
+    let (mut joined, mut rest) = (String::new(), text);
+    while let Some(at) = rest.find('\\') {
+        let (before, escape) = rest.split_at(at);
+        joined.push_str(before);
+        let pair = (escape.get(..PAIR))
+            .and_then(|pair| serde_json::from_str::<char>(&format!("\"{pair}\"")).ok());
+        rest = if let Some(character) = pair {
+            joined.push(character);
+            &escape[PAIR..]
+        } else {
+            // In valid JSON, an ASCII character follows each backslash.
+            joined.push_str(&escape[..2]);
+            &escape[2..]
+        };
+    }
+    (joined + rest).into()
 }
 
 fn parse(text: &str) -> Result<Document, Error> {
