@@ -15,7 +15,7 @@ use super::config_file::ConfigFile;
 use super::json::print_json;
 use super::lists;
 use crate::config::Node;
-use crate::control::{self, ListStatus, Request, Status};
+use crate::control::{self, ListKind, ListStatus, Request, Status};
 use crate::daemon::Setup;
 use crate::datapath::{self, Problem};
 use crate::dns::{Blindness, Bootstrap};
@@ -178,13 +178,25 @@ fn check_dns(setup: &Setup, socket: &Path) -> Option<Check> {
     }
 }
 
+/// Fails only if traffic lacks the list, and not just for want of a first start.
 fn check_list(list: &ListStatus) -> Check {
-    let remedy = "check its URL, start the gateway, and run `anytls-gateway lists update`";
-    match lists::trouble(list) {
-        Some(trouble) => Check::failed(lists::label(list), trouble, remedy),
-        None if list.warnings.is_empty() => Check::passed(lists::label(list), lists::summary(list)),
-        None => Check::warned(lists::label(list), list.warnings.join("; ")),
+    let (subject, trouble) = (lists::label(list), lists::trouble(list));
+    let is_grave = match list.kind {
+        ListKind::Subscription => true,
+        ListKind::Dashboard => false,
+        _ => list.last_error.is_some() || !list.warnings.is_empty(),
+    };
+    if let Some(trouble) = trouble.as_ref().filter(|_| list.missing && is_grave) {
+        let remedy = "check its URL, start the gateway, and run `anytls-gateway lists update`";
+        return Check::failed(subject, trouble, remedy);
     }
+    let notes = trouble.iter().chain(lists::other_warnings(list));
+    let notes: Vec<&str> = notes.map(String::as_str).collect();
+    let summary = lists::summary(list);
+    if notes.is_empty() {
+        return Check::passed(subject, summary);
+    }
+    Check::warned(subject, format!("{} ({summary})", notes.join("; ")))
 }
 
 fn check_system(setup: &Result<Setup, crate::config::Error>) -> Vec<Check> {

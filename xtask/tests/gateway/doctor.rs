@@ -58,6 +58,22 @@ fn a_sound_router_passes_every_step_and_is_left_as_it_was() {
 }
 
 #[test]
+fn before_the_first_start_what_has_yet_to_be_downloaded_is_only_a_warning() {
+    let lab = Lab::new();
+    let server = lab.server();
+    let rest = "external-controller: 127.0.0.1:9090\nexternal-ui: ui\n\
+        rule-providers: {l: {type: http, behavior: domain, url: 'https://lists.example/l'}}\n\
+        rules: ['RULE-SET,l,REJECT', 'IP-ASN,64496,DIRECT', 'MATCH,node']";
+    let (passed, mut checks) = doctor(&lab, &config(&[server.node()], rest));
+    assert!(passed, "{checks:#?}");
+    checks.retain(|check| check["warning"] == true);
+    let warned = subjects(&checks, true);
+    for subject in ["asn", "rule provider l", "dashboard"] {
+        assert!(warned.contains(&subject), "{warned:?}");
+    }
+}
+
+#[test]
 fn each_node_fails_at_its_own_step_with_a_remedy() {
     let lab = Lab::new();
     let server = lab.server();
