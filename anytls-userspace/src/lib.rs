@@ -15,6 +15,7 @@ mod flows;
 mod fuzzing;
 mod inbound;
 mod logging;
+mod memory;
 mod net;
 mod outbound;
 mod route;

@@ -8,9 +8,9 @@ use syn::visit::{self, Visit};
 use syn::{Attribute, Item, ItemMod, ItemUse, UseTree, Visibility};
 
 /// A module imports only from those after it.
-const LAYERS: [&str; 19] = [
+const LAYERS: [&str; 20] = [
     "cli", "daemon", "control", "inbound", "dns", "outbound", "route", "flows", "anytls", "flow",
-    "datapath", "config", "sniff", "cores", "net", "stats", "file", "logging", "text",
+    "datapath", "config", "sniff", "cores", "net", "memory", "stats", "file", "logging", "text",
 ];
 
 /// The segments of a path from the crate's root.

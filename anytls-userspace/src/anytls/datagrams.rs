@@ -258,6 +258,7 @@ mod tests {
 
     use super::*;
     use crate::flow::DatagramQueue;
+    use crate::memory::budget;
 
     type Datagrams = Vec<(Option<SocketAddr>, Box<[u8]>)>;
 
@@ -284,7 +285,8 @@ mod tests {
     }
 
     fn flow(host: &str, sent: &Datagrams, counters: &Counters) -> (UdpFlow, Arc<Mutex<Datagrams>>) {
-        let mut queue = DatagramQueue::new(&counters.buffered_bytes);
+        let mut queue =
+            DatagramQueue::new(&counters.buffered_bytes, budget(), [192, 0, 2, 1].into());
         for (peer, data) in sent {
             assert!(queue.push(Datagram { peer: *peer, data }));
         }

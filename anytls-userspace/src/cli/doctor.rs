@@ -20,6 +20,7 @@ use crate::daemon::Setup;
 use crate::datapath::{self, Problem};
 use crate::dns::{Blindness, Bootstrap};
 use crate::flow::Error;
+use crate::memory::{Limits, MIB};
 use crate::net::tls::Trust;
 use crate::net::{Resolver, SystemResolver};
 use crate::outbound::{Step, examine};
@@ -121,6 +122,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
     let mut nodes = Vec::new();
     if let Ok(setup) = setup {
         report(check_dns(&setup, socket).into_iter().collect())?;
+        report(vec![check_memory(&setup, socket)])?;
         let lists = lists::survey(&setup, socket);
         let mut warnings = setup.config_warnings;
         warnings.append(setup.node_warnings);
@@ -176,6 +178,25 @@ fn check_dns(setup: &Setup, socket: &Path) -> Option<Check> {
         }),
         None => report.map(|it| Check::passed("DNS", format!("{} queries so far", it.queries))),
     }
+}
+
+fn check_memory(setup: &Setup, socket: &Path) -> Check {
+    let running: Option<Status> = control::ask(socket, &Request::Status).ok();
+    if let Some(trouble) = running.and_then(|status| status.memory.trouble()) {
+        let remedy = "raise `memory-budget`, use fewer rule lists, or find the busy device with `anytls-gateway flows`";
+        return Check::failed("memory", trouble, remedy);
+    }
+    let budget = setup.memory_budget;
+    let sessions = Limits { budget }.sessions();
+    let mut detail = format!("a budget of {} MiB", budget / MIB);
+    let nodes = setup.config.nodes.iter().map(|node| &node.pool);
+    if nodes
+        .chain([&setup.config.defaults.pool])
+        .any(|pool| pool.max_sessions > sessions)
+    {
+        detail = format!("{detail}, which lowers `max-sessions` to {sessions}");
+    }
+    Check::passed("memory", detail)
 }
 
 /// Fails only if traffic lacks the list, and not just for want of a first start.

@@ -20,6 +20,8 @@ pub struct Config {
     pub log_level: LevelFilter,
     /// How long a UDP flow may be silent in both directions.
     pub udp_timeout: Duration,
+    /// In MiB. The default depends on the machine.
+    pub memory_budget: Option<usize>,
     pub keep_alive: KeepAlive,
     /// Whether fake addresses are kept across a reboot.
     pub store_fake_ip: bool,
@@ -77,6 +79,7 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
     let keep_alive = KeepAlive::read(&mut top)?;
     let store_fake_ip = top.read("profile", profile)? == Some(true);
     let sniffer = top.get("sniffer");
+    let memory_budget = top.read("memory-budget", |value| value.number(16..=1 << 20))?;
     let defaults = NodeDefaults::default().overridden(&mut top)?;
     let controller = root.recover(controller::read(&mut top, base_dir, warnings))?;
     let controller = controller.flatten();
@@ -113,6 +116,7 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
         udp_timeout: udp_timeout.unwrap_or(Duration::from_mins(5)),
         keep_alive,
         store_fake_ip,
+        memory_budget,
         defaults,
         nodes: exits.nodes,
         providers: exits.providers,

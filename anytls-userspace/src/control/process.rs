@@ -8,6 +8,8 @@ use std::net::{IpAddr, SocketAddr};
 use nix::sys::resource::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
+use crate::memory;
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Process {
     pub resident_bytes: u64,
@@ -29,9 +31,7 @@ impl Process {
 }
 
 pub fn resident_bytes() -> u64 {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mut words = status.split_whitespace().skip_while(|it| *it != "VmRSS:");
-    words.nth(1).and_then(|kib| kib.parse().ok()).unwrap_or(0) * 1024
+    memory::resident_bytes().unwrap_or(0) as u64
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! Samples the rates, and shows the counters in the BPF maps.
+//! Samples the rates and memory, and shows the counters in the BPF maps.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -32,11 +32,15 @@ pub async fn publish(view: Arc<View>) {
         view.counters
             .rates
             .sample(Instant::now(), stats.bytes_up, stats.bytes_down);
-        if let Some(datapath) = view.datapath.clone() {
-            // Each session takes a system call, and a slow router may have thousands.
-            let exits = view.exits.clone();
-            let _ = spawn_blocking(move || write_maps(&datapath, &exits, &stats)).await;
-        }
+        // Each session takes a system call, and a slow router may have thousands.
+        let view = view.clone();
+        let slow_part = spawn_blocking(move || {
+            view.memory.measure(&view.counters);
+            if let Some(datapath) = &view.datapath {
+                write_maps(datapath, &view.exits, &stats);
+            }
+        });
+        let _ = slow_part.await;
     }
 }
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::View;
 use super::devices::{self, DeviceStatus};
 use super::lists::ListStatus;
+use super::memory::MemoryStatus;
 use super::process::Process;
 use crate::config::Mode;
 use crate::datapath::{self, Datapath, Interface};
@@ -27,6 +28,8 @@ pub struct Status {
     pub mode: Mode,
     pub open_flows: usize,
     pub process: Process,
+    #[serde(default)]
+    pub memory: MemoryStatus,
     pub interfaces: Vec<Interface>,
     pub nodes: Vec<NodeStatus>,
     #[serde(default)]
@@ -109,6 +112,7 @@ impl View {
             datapath: datapath.and_then(|datapath| datapath.counters().ok()),
             // Last, as they are slow, and the counts above should be of one moment.
             process: Process::measure(),
+            memory: self.memory.status(),
             devices: self.devices(),
             lists: self.lists(),
             warnings: self.warnings(),

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::command::Commands;
 use super::fetches::Fetches;
+use super::memory::MemoryWatch;
 use crate::config::Warnings;
 use crate::datapath::Datapath;
 use crate::dns::Dns;
@@ -30,6 +31,7 @@ pub struct View {
     pub datapath: Option<Arc<Datapath>>,
     pub fetches: Arc<Fetches>,
     pub config_warnings: Mutex<Warnings>,
+    pub memory: MemoryWatch,
     pub commands: Commands,
 }
 

@@ -19,6 +19,7 @@ use crate::config::{Config, GeoKind};
 use crate::control::{Command, ListKind, Outcome};
 use crate::datapath::Datapath;
 use crate::logging;
+use crate::memory;
 use crate::outbound::{Exits, NextExits, Refusal};
 use crate::route::{Router, RuleSet, Update};
 
@@ -51,6 +52,7 @@ impl Gateway {
             })
         });
         let config = config.await?.expect("the change has a config");
+        memory::budget().set_limit(setup.memory_budget);
         *self.view.config_warnings.lock() = setup.config_warnings;
         self.fetcher.fetches.set_dashboard(config.dashboard.clone());
         self.refresher.keep(Remote::all(&self.fetcher, &self.exits));

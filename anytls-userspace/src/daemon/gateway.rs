@@ -16,10 +16,13 @@ use super::names::NameKeeper;
 use super::refresher::Refresher;
 use super::remote::Remote;
 use super::setup::Setup;
-use crate::control::{self, Command, Commands, Controller, InstanceLock, Outcome, View};
+use crate::control::{
+    self, Command, Commands, Controller, InstanceLock, MemoryWatch, Outcome, View,
+};
 use crate::datapath::{Datapath, Listeners};
 use crate::dns::{Bootstrap, Dns};
 use crate::inbound::{DnsListener, Inbound, MixedPorts};
+use crate::memory;
 use crate::outbound::{Checks, Exits, Outbounds};
 use crate::route::Router;
 use crate::stats::Counters;
@@ -70,6 +73,8 @@ impl Gateway {
         setup: &Setup,
     ) -> Result<(Self, Inbox)> {
         let config = &setup.config;
+        // First, since the sizes of maps and listeners follow from it.
+        memory::budget().set_limit(setup.memory_budget);
         let counters = Arc::new(Counters::default());
         let router = Arc::new(Router::new(setup.rule_set.clone()));
         let bootstrap = Bootstrap::new(config, router.clone());
@@ -109,6 +114,7 @@ impl Gateway {
             datapath: datapath.clone(),
             fetches: fetcher.fetches.clone(),
             config_warnings: parking_lot::Mutex::default(),
+            memory: MemoryWatch::default(),
             commands,
         });
         let gateway = Self {

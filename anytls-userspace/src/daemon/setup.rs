@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use crate::config::{self, Config, Rank, Warning, Warnings};
+use crate::memory;
 use crate::outbound::Providers;
 use crate::route::{Lists, RuleSet};
 
@@ -10,6 +11,8 @@ pub struct Setup {
     pub config: Config,
     pub providers: Providers,
     pub rule_set: RuleSet,
+    /// In bytes, with the default filled in.
+    pub memory_budget: usize,
     /// To be printed, the most important first.
     pub warnings: Vec<String>,
     /// Those of them that hold for as long as the config does.
@@ -37,6 +40,7 @@ impl Setup {
             warnings.add(Warning::new(Rank::Traffic, message));
         }
         Ok(Self {
+            memory_budget: memory::budget_bytes(config.memory_budget),
             config,
             providers,
             rule_set,

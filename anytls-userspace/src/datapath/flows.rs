@@ -13,7 +13,7 @@ use aya::maps::{Array, HashMap, Map, MapData, MapError, MapInfo};
 use aya::programs::loaded_programs;
 use nix::time::ClockId;
 
-use super::programs::Object;
+use super::programs::{Object, flow_entries};
 
 const BPF_NOEXIST: u64 = 1;
 /// Keepalives refresh a live connection's entry. A dead one's is kept for a device that wakes up
@@ -29,6 +29,8 @@ pub struct Flows {
     tcp: FlowMap,
     udp: FlowMap,
     brief: FlowMap,
+    /// Of the first two.
+    capacity: usize,
 }
 
 impl Flows {
@@ -38,6 +40,7 @@ impl Flows {
             tcp: tcp?,
             udp: udp?,
             brief: brief?,
+            capacity: flow_entries(),
         })
     }
 
@@ -65,7 +68,7 @@ impl Flows {
         for key in lines
             .filter_map(|line| answered_udp(&line))
             .flatten()
-            .take(MAX_FLOWS / 2)
+            .take(self.capacity / 2)
         {
             if self.brief.get(&key, 0).is_err() {
                 let _ = self.udp.insert(key, direct, BPF_NOEXIST);
@@ -78,7 +81,7 @@ impl Flows {
     }
 
     fn expire_at(&mut self, now: u32) {
-        let is_crowded = self.tcp.keys().take(MAX_FLOWS).count() > MAX_FLOWS / 2;
+        let is_crowded = self.tcp.keys().take(MAX_FLOWS).count() > self.capacity / 2;
         let tcp_limit = if is_crowded {
             CROWDED_TCP_IDLE_TICKS
         } else {

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, bail};
+use anytls_common::flow::MAX_FLOWS;
 use aya::maps::{Map, MapData, MapError};
 use aya::programs::{Program as Loaded, ProgramError, SkLookup};
 use aya::{Ebpf, EbpfLoader};
@@ -14,6 +15,7 @@ use tracing::{debug, warn};
 
 use super::Problem;
 use super::namespace::{Namespace, on_own_thread};
+use crate::memory::budget;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
 
@@ -40,8 +42,11 @@ impl Object {
     pub fn load() -> Result<Self, Problem> {
         // Only kernels without memory cgroups charge maps to this limit.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+        let flows = u32::try_from(flow_entries()).unwrap_or(u32::MAX);
         let mut ebpf = loader()
             .map_max_entries("AYA_LOGS", LOG_BYTES)
+            .map_max_entries("anytls_tcp", flows)
+            .map_max_entries("anytls_udp", flows)
             .load(OBJECT)
             .map_err(|error| Problem::refused("create BPF maps", &error, KERNEL))?;
         for (name, program) in ebpf.programs_mut() {
@@ -107,6 +112,11 @@ impl Object {
             .inspect_err(|error| warn!("messages from the BPF programs will be lost: {error}"))
             .ok()
     }
+}
+
+/// The size of each of the two flow tables that never evict.
+pub fn flow_entries() -> usize {
+    budget().limits().flow_entries().min(MAX_FLOWS)
 }
 
 /// A new loader parses the kernel's BTF, at a cost of tens of megabytes, although our programs

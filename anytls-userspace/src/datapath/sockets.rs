@@ -14,10 +14,8 @@ use super::fragments;
 use super::namespace::Namespace;
 use super::programs::Object;
 use super::udp::{Replier, ReplySockets, UdpIngress};
+use crate::memory::budget;
 
-const BACKLOG: i32 = 4096;
-/// A limit, not a cost. All the LAN's datagrams share one socket each way.
-const UDP_BUFFER_BYTES: usize = 2 << 20;
 /// Finds devices that have left, and keeps an idle flow's entry in the kernel fresh.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_mins(2))
@@ -87,7 +85,7 @@ impl Family {
         let tcp = bound(domain, Type::STREAM)?;
         tcp.set_tcp_nodelay(true)?;
         tcp.set_tcp_keepalive(&KEEPALIVE)?;
-        tcp.listen(BACKLOG)?;
+        tcp.listen(budget().limits().backlog())?;
 
         let udp = bound(domain, Type::DGRAM)?;
         if domain == Domain::IPV4 {
@@ -97,9 +95,11 @@ impl Family {
         }
         setsockopt(&udp, sockopt::UdpGroSegment, &true)?;
         let replies = bound(domain, Type::DGRAM)?;
+        // A limit, not a cost. All the LAN's datagrams share one socket each way.
+        let buffer = budget().limits().udp_buffer_bytes();
         // Refused in some containers, where the default size must do.
-        let _ = setsockopt(&udp, sockopt::RcvBufForce, &UDP_BUFFER_BYTES);
-        let _ = setsockopt(&replies, sockopt::SndBufForce, &UDP_BUFFER_BYTES);
+        let _ = setsockopt(&udp, sockopt::RcvBufForce, &buffer);
+        let _ = setsockopt(&replies, sockopt::SndBufForce, &buffer);
         let replies = ReplySockets {
             udp: replies,
             icmp: icmp(domain)?,

@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 use std::thread::LocalKey;
 
+use crate::memory;
 use crate::stats::{Gauge, Share};
 
 /// The most that one read or write moves.
@@ -12,8 +13,6 @@ pub const MAX_BATCH: usize = 256 * 1024;
 const MIN_BATCH: usize = 16 * 1024;
 /// A batch, with room for TLS overhead, control frames and an unfinished TLS message.
 const SCRATCH: usize = MAX_BATCH + 128 * 1024;
-/// For all waiting bytes in the daemon. Past it, sessions move only [`MIN_BATCH`] at a time.
-pub const BUDGET: usize = 8 * 1024 * 1024;
 
 thread_local! {
     static PLAIN: RefCell<Vec<u8>> = RefCell::new(vec![0; SCRATCH]);
@@ -32,6 +31,12 @@ pub fn with_cipher<R>(work: impl FnOnce(&mut [u8]) -> R) -> R {
 
 fn lend<R>(buffer: &'static LocalKey<RefCell<Vec<u8>>>, work: impl FnOnce(&mut [u8]) -> R) -> R {
     buffer.with_borrow_mut(|buffer| work(buffer))
+}
+
+/// Whether too many bytes wait in the daemon, or memory is short for another reason.
+fn is_spent(waiting: &Gauge) -> bool {
+    let budget = memory::budget();
+    waiting.get() > budget.limits().waiting_bytes() || budget.is_short()
 }
 
 /// A queue of bytes that are waiting for a slow peer or for their own remainder.
@@ -70,6 +75,9 @@ impl Spill {
     pub fn push(&mut self, more: &[u8]) {
         if self.bytes.capacity() - self.bytes.len() < more.len() {
             self.bytes.drain(..std::mem::take(&mut self.start));
+            if self.over_budget() {
+                self.bytes.reserve_exact(more.len());
+            }
         }
         self.bytes.extend_from_slice(more);
         self.charge.set(self.bytes.capacity());
@@ -100,7 +108,7 @@ impl Spill {
     }
 
     pub fn over_budget(&self) -> bool {
-        self.charge.gauge().get() > BUDGET
+        is_spent(self.charge.gauge())
     }
 }
 
@@ -117,11 +125,7 @@ impl Default for BatchSize {
 
 impl BatchSize {
     pub fn get(self, budget: &Gauge) -> usize {
-        if budget.get() > BUDGET {
-            MIN_BATCH
-        } else {
-            self.0
-        }
+        if is_spent(budget) { MIN_BATCH } else { self.0 }
     }
 
     pub fn record(&mut self, moved: usize, left_waiting: bool) {
@@ -166,7 +170,7 @@ mod tests {
             size.record(size.get(&budget), false);
         }
         assert_eq!(size.get(&budget), MAX_BATCH);
-        let _others = budget.hold(BUDGET + 1);
+        let _others = budget.hold(memory::budget().limits().waiting_bytes() + 1);
         assert_eq!(size.get(&budget), MIN_BATCH);
     }
 }

@@ -4,23 +4,32 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use super::Datagram;
 use super::buffer::Spill;
+use crate::memory::{Budget, Held};
 use crate::stats::Gauge;
 
 /// Bytes that may wait for one flow, and when memory is short. One datagram always fits.
 const MAX_QUEUED: usize = 256 * 1024;
 const MIN_QUEUED: usize = 24 * 1024;
+/// What an empty queue takes from a device that has used up its share: a packet of any usual link.
+const LAST_RESORT: usize = 1500;
 /// In front of each datagram: whether it has a peer, the peer's address and port, and its length.
 const HEADER: usize = 1 + 16 + 2 + 2;
 
 #[derive(Debug)]
 pub struct DatagramQueue {
     bytes: Spill,
+    budget: &'static Budget,
+    device: IpAddr,
+    charges: [Held; 2],
 }
 
 impl DatagramQueue {
-    pub fn new(budget: &Gauge) -> Self {
+    pub fn new(waiting: &Gauge, budget: &'static Budget, device: IpAddr) -> Self {
         Self {
-            bytes: Spill::new(budget),
+            bytes: Spill::new(waiting),
+            budget,
+            device,
+            charges: budget.hold_datagrams(device),
         }
     }
 
@@ -35,7 +44,13 @@ impl DatagramQueue {
         } else {
             MAX_QUEUED
         };
-        if !self.is_empty() && self.bytes.len() + data.len() > limit {
+        let is_in_share = || self.budget.has_room_for_datagram(self.device, data.len());
+        let has_room = if self.is_empty() {
+            data.len() <= LAST_RESORT || is_in_share()
+        } else {
+            self.bytes.len() + data.len() <= limit && is_in_share()
+        };
+        if !has_room {
             return false;
         }
         let mut header = [0; HEADER];
@@ -51,7 +66,15 @@ impl DatagramQueue {
         header[19..].copy_from_slice(&length.to_ne_bytes());
         self.bytes.push(&header);
         self.bytes.push(data);
+        self.update_charges();
         true
+    }
+
+    /// The first packet is left out, or one device's many flows would use up every share.
+    fn update_charges(&mut self) {
+        for charge in &mut self.charges {
+            charge.set(self.bytes.len().saturating_sub(HEADER + LAST_RESORT));
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -73,6 +96,7 @@ impl DatagramQueue {
             }
         }
         self.bytes.consume(self.bytes.len() - rest.len());
+        self.update_charges();
     }
 
     /// Drops everything, and returns how many datagrams that was.
@@ -95,8 +119,30 @@ mod tests {
     use super::*;
 
     #[test]
+    fn two_thousand_stuck_flows_keep_to_their_devices_share() {
+        let (waiting, budget) = (Gauge::default(), Budget::for_test(32, 12));
+        let queue = |device: u8| DatagramQueue::new(&waiting, budget, [192, 0, 2, device].into());
+        let data = &[0; 1200];
+        let fill = |queue: &mut DatagramQueue| {
+            let pushed = (0..100).filter(|_| queue.push(Datagram { peer: None, data }));
+            pushed.count()
+        };
+        let mut stuck: Vec<_> = (0..2000).map(|_| queue(1)).collect();
+        let taken: Vec<_> = stuck.iter_mut().map(fill).collect();
+        assert_eq!((taken[0], taken[1999]), (100, 1));
+        assert!(waiting.get() < 5 << 20, "{}", waiting.get());
+        assert_eq!(fill(&mut queue(2)), 100);
+        drop(stuck);
+        assert_eq!(fill(&mut queue(1)), 100);
+    }
+
+    #[test]
     fn a_full_queue_refuses_whole_datagrams() {
-        let mut queue = DatagramQueue::new(&Gauge::default());
+        let mut queue = DatagramQueue::new(
+            &Gauge::default(),
+            Budget::for_test(32, 12),
+            [192, 0, 2, 1].into(),
+        );
         let data = &vec![0; 65_507];
         let pushed = (0..10).filter(|_| queue.push(Datagram { peer: None, data }));
         assert_eq!((pushed.count(), queue.discard()), (4, 4));

@@ -5,9 +5,9 @@ use std::io;
 use std::sync::Arc;
 
 use tokio::io::{AsyncRead, AsyncWrite, DuplexStream};
-use tokio::net::TcpStream;
 
 use crate::net::Address;
+use crate::net::socket::BudgetedStream;
 use crate::stats::Total;
 
 pub struct TcpFlow {
@@ -60,7 +60,7 @@ pub trait Endpoint: AsyncRead + AsyncWrite + Send + Unpin + Any {
 /// An endpoint whose bytes the kernel can move by itself.
 #[derive(Clone, Copy)]
 pub struct Spliced<'a> {
-    pub socket: &'a TcpStream,
+    pub socket: &'a BudgetedStream,
     /// Where bytes from and to the client are counted.
     pub totals: Option<[&'a Total; 2]>,
 }

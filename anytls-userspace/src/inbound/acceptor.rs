@@ -13,8 +13,9 @@ use tracing::warn;
 use super::Inbound;
 use crate::config::KeepAlive;
 use crate::datapath::readable;
+use crate::memory::budget;
 use crate::net::Permit;
-use crate::net::socket::UNSENT_LIMIT;
+use crate::net::socket::{UNSENT_LIMIT, start_small};
 
 /// Keeps a failure that lasts from spinning.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -43,6 +44,9 @@ impl Acceptor {
         // Accepted sockets inherit these, which saves each flow the calls.
         listener.set_tcp_notsent_lowat(UNSENT_LIMIT)?;
         listener.set_tcp_quickack(false)?;
+        if budget().limits().clients_start_small() {
+            start_small(&listener)?;
+        }
         // A router may default to BBR for its WAN's sake; on a LAN its pacing timers only cost CPU.
         let _ = listener.set_tcp_congestion(b"cubic");
         Ok(Self {

@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
+use std::net::IpAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -10,21 +11,21 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use crate::flow::{Endpoint, Spliced};
-use crate::net::socket;
+use crate::net::socket::{self, BudgetedStream, ledger};
 
 /// Holds a post-quantum ClientHello.
 pub const FIRST_READ: usize = 4096;
 
 /// Resets the connection when dropped, unless its flow has ended cleanly.
 pub struct ClientSocket {
-    stream: TcpStream,
+    stream: BudgetedStream,
     clean: bool,
 }
 
 impl ClientSocket {
-    pub fn new(stream: TcpStream) -> Self {
+    pub fn new(stream: TcpStream, device: IpAddr) -> Self {
         Self {
-            stream,
+            stream: BudgetedStream::accepted(ledger(), stream, device),
             clean: false,
         }
     }
@@ -52,7 +53,7 @@ impl Endpoint for ClientSocket {
     }
 
     fn follow_task(&mut self) {
-        socket::register_here(&mut self.stream);
+        self.stream.register_here();
     }
 
     fn ended_cleanly(&mut self) {
@@ -100,11 +101,7 @@ impl AsyncWrite for ClientSocket {
         cx: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        match pieces {
-            // `send` takes a shorter way through the kernel than `writev`.
-            [only] => self.poll_write(cx, only),
-            _ => Pin::new(&mut self.stream).poll_write_vectored(cx, pieces),
-        }
+        Pin::new(&mut self.stream).poll_write_vectored(cx, pieces)
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

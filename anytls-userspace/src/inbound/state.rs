@@ -22,6 +22,9 @@ const MAX_TCP_FLOWS: usize = 32_768;
 pub const MAX_UDP_FLOWS: usize = 8192;
 /// Queries that may wait for their answers, from all clients.
 const MAX_QUERIES: usize = 4096;
+/// About what a flow and a query take of the heap. Sockets and sessions are counted apart.
+const FLOW_COST: usize = 4 * 1024;
+const QUERY_COST: usize = 2 * 1024;
 /// Descriptors that flows leave for sessions and everything else.
 const RESERVED_DESCRIPTORS: usize = 2048;
 
@@ -77,9 +80,9 @@ impl Inbound {
             router,
             unreached: Unreached::default(),
             settings: Mutex::new(Settings::of(config)),
-            tcp_admission: Admission::new(tcp_flow_limit()),
-            udp_admission: Admission::new(MAX_UDP_FLOWS),
-            dns_admission: Admission::new(MAX_QUERIES),
+            tcp_admission: Admission::costing(tcp_flow_limit(), FLOW_COST),
+            udp_admission: Admission::costing(MAX_UDP_FLOWS, FLOW_COST),
+            dns_admission: Admission::costing(MAX_QUERIES, QUERY_COST),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
         }

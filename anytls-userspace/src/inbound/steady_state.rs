@@ -79,7 +79,7 @@ fn tcp_allocates_nothing_for_a_frame() {
         let (accepted, _) = listener.accept().await.unwrap();
         accepted.set_nodelay(true).unwrap();
         relay(&Arc::default(), |listed| {
-            let endpoint = listed.meter(ClientSocket::new(accepted), &[]);
+            let endpoint = listed.meter(ClientSocket::new(accepted, PEER.ip()), &[]);
             Flow::tcp(endpoint, Address::Ip(PEER), Vec::new())
         })
         .await;

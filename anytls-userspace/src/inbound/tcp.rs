@@ -35,7 +35,7 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
         let shared = inbound.clone();
         inbound.spawn(async move {
             let _permit = permit;
-            let (mut client, destination, mut first) = match open(stream) {
+            let (mut client, destination, mut first) = match open(stream, source) {
                 Ok(opened) => opened,
                 Err(error) => return debug!("tcp from {source}: {error}"),
             };
@@ -57,7 +57,10 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
 }
 
 /// Returns the client, where it was going, and the bytes that it has sent already.
-fn open(mut stream: std::net::TcpStream) -> io::Result<(ClientSocket, SocketAddr, Vec<u8>)> {
+fn open(
+    mut stream: std::net::TcpStream,
+    source: SocketAddr,
+) -> io::Result<(ClientSocket, SocketAddr, Vec<u8>)> {
     let local = stream.local_addr()?;
     // Before tokio has the socket, which would not try until the next turn of its loop.
     let mut first = [0; FIRST_READ];
@@ -65,7 +68,7 @@ fn open(mut stream: std::net::TcpStream) -> io::Result<(ClientSocket, SocketAddr
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
         read => read?,
     };
-    let client = ClientSocket::new(tokio::net::TcpStream::from_std(stream)?);
+    let client = ClientSocket::new(tokio::net::TcpStream::from_std(stream)?, source.ip());
     Ok((
         client,
         SocketAddr::new(local.ip().to_canonical(), local.port()),

@@ -6,11 +6,15 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::memory::{Held, budget};
+
 #[derive(Clone)]
 pub struct Admission(Arc<Mutex<Counts>>);
 
 struct Counts {
     limit: usize,
+    /// Bytes of the memory budget that each takes.
+    cost: usize,
     total: usize,
     by_device: HashMap<IpAddr, usize>,
 }
@@ -19,12 +23,19 @@ struct Counts {
 pub struct Permit {
     admission: Admission,
     device: IpAddr,
+    _memory: Option<Held>,
 }
 
 impl Admission {
     pub fn new(limit: usize) -> Self {
+        Self::costing(limit, 0)
+    }
+
+    /// Also refuses when the memory budget cannot spare `cost` bytes for the device.
+    pub fn costing(limit: usize, cost: usize) -> Self {
         Self(Arc::new(Mutex::new(Counts {
             limit,
+            cost,
             total: 0,
             by_device: HashMap::new(),
         })))
@@ -37,11 +48,16 @@ impl Admission {
         if held >= (counts.limit - counts.total) * 3 {
             return None;
         }
+        let memory = match counts.cost {
+            0 => None,
+            cost => Some(budget().admit(held, cost)?),
+        };
         counts.by_device.insert(device, held + 1);
         counts.total += 1;
         Some(Permit {
             admission: self.clone(),
             device,
+            _memory: memory,
         })
     }
 }

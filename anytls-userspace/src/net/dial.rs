@@ -5,11 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::race;
-use super::socket::{self, SocketOptions};
+use super::socket::{self, BudgetedStream, SocketOptions};
 
 /// How long an address is tried alone before the next joins it, as in Happy Eyeballs.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -40,7 +39,7 @@ pub async fn connect_to_any(
     found: &[IpAddr],
     port: u16,
     options: &SocketOptions,
-) -> io::Result<TcpStream> {
+) -> io::Result<BudgetedStream> {
     let ordered = in_order(found, IpVersion::Dual).into_iter();
     let addresses: Vec<SocketAddr> = ordered.map(|ip| (ip, port).into()).collect();
     let connected = connect(&addresses, options, CONNECT_LIMIT).await;
@@ -52,7 +51,7 @@ pub async fn connect(
     addresses: &[SocketAddr],
     options: &SocketOptions,
     limit: Duration,
-) -> Result<TcpStream, DialError> {
+) -> Result<BudgetedStream, DialError> {
     let failure = Mutex::new(DialError {
         address: None,
         cause: io::Error::other("the name has no address"),

@@ -4,7 +4,6 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_util::either::Either;
 
@@ -15,9 +14,10 @@ use super::tunnel::Tunnel;
 use crate::config::Target;
 use crate::flow::{Error, Failure, Flow};
 use crate::net::dial::CONNECT_LIMIT;
+use crate::net::socket::BudgetedStream;
 use crate::net::{Address, BoxFuture, DirectResolver};
 
-pub type Stream = Either<TcpStream, Tunnel>;
+pub type Stream = Either<BudgetedStream, Tunnel>;
 
 impl Outbounds {
     pub async fn connect(self: &Arc<Self>, via: &Target, to: Address) -> io::Result<Stream> {

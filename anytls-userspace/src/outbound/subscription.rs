@@ -11,8 +11,10 @@ use super::Quota;
 use super::download::{Batch, Get};
 use super::provider::{self, Provider};
 use super::relay::Outbounds;
+use crate::config::reader::PARSING_FACTOR;
 use crate::config::{Download, NodeList, NodeSource, Target};
 use crate::file::{self, Stamp};
+use crate::memory::download;
 
 impl Provider {
     /// Whether it is a file that has been written since it was last read.
@@ -73,7 +75,9 @@ impl Provider {
         };
         let read = |input: &mut dyn BufRead| {
             let mut body = Vec::new();
-            input.read_to_end(&mut body).map(|_| body)
+            input.read_to_end(&mut body)?;
+            download::afford(body.len() * PARSING_FACTOR)?;
+            std::io::Result::Ok(body)
         };
         let answer = Batch::new(outbounds.clone()).get(&get, read).await?;
         let answer = answer.ok_or("the server sent no list")?;

@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 
 use super::data::{dat, explain, extract};
+use super::facts::Facts;
 use super::geodata::Categories;
 use super::lists::{List, Lists, Origin};
 use super::loader::Loader;
@@ -16,9 +17,13 @@ use super::matcher::Matcher;
 use super::rule_set::RuleSet;
 use crate::config::{Error, GeoKind, GeoSource, RuleProvider};
 use crate::file::{self, Spool};
+use crate::memory::download::afford;
 
 /// Held for work that takes megabytes: reading an `.mmdb`, and compiling rules on trial.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+
+/// About what one address range takes while it is compiled, in IPv4 and in IPv6.
+const RANGE_COST: [usize; 2] = [96, 256];
 
 /// A download that [`RuleSet::with_updates`] puts in force.
 #[derive(Clone)]
@@ -133,7 +138,22 @@ impl RuleSet {
     /// Fails if the next start would, with this download in place.
     fn try_update(&self, update: Update) -> Result<(), Error> {
         let _turn = ONE_AT_A_TIME.lock();
-        self.with_updates(vec![update])?.check_size()
+        let updated = self.with_updates(vec![update])?;
+        afford(updated.bytes_to_compile()).map_err(|error| Error::new(error.to_string()))?;
+        updated.check_size()
+    }
+
+    /// An estimate. Only address ranges take much.
+    fn bytes_to_compile(&self) -> usize {
+        let mut bytes = 0;
+        for (step, _) in self.candidates(&Facts::default()) {
+            step.matcher.for_each_test(&mut |test| {
+                if let Matcher::Addresses(_, set) = test {
+                    bytes += set.v4.len() * RANGE_COST[0] + set.v6.len() * RANGE_COST[1];
+                }
+            });
+        }
+        bytes
     }
 }
 

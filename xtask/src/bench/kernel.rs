@@ -1,12 +1,11 @@
 //! Costs that the kernel bears for a process.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::lab::{Host, Process};
+use crate::lab::{Process, bpf_total};
 use crate::publish::real;
 
 const MIB: f64 = 1_048_576.0;
@@ -27,27 +26,6 @@ pub fn machine_cpu_seconds() -> Result<f64> {
 /// The maps and programs that it holds.
 pub fn bpf_mib(process: &Process) -> f64 {
     real(bpf_total(process, "memlock")) / MIB
-}
-
-/// Its sockets: the kernel's objects for each, and the bytes in their queues.
-pub fn socket_mib(host: &Host, process: &Process) -> Result<f64> {
-    let slabs = fs::read_to_string("/proc/slabinfo").context("/proc/slabinfo")?;
-    let object_size = |line: &str| {
-        let mut columns = line.split_whitespace();
-        let parts = ["TCP", "sock_inode_cache", "dentry", "filp", "eventpoll_epi"];
-        parts
-            .contains(&columns.next()?)
-            .then(|| columns.nth(2)?.parse::<u64>().ok())?
-    };
-    let each: u64 = slabs.lines().filter_map(object_size).sum();
-
-    let lines = host.ss_around(process, "-tmO state established");
-    let fields = lines.iter().filter_map(|line| line.split_once("skmem:("));
-    let fields = fields.flat_map(|(_, list)| list.split(','));
-    // Received, queued to send, and set aside for either.
-    let queued =
-        fields.filter_map(|field| field.strip_prefix(['r', 'w', 'f'])?.parse::<u64>().ok());
-    Ok(real(each * lines.len() as u64 + queued.sum::<u64>()) / MIB)
 }
 
 /// The kernel times BPF programs for as long as this lives.
@@ -82,23 +60,4 @@ impl ProgramClock {
         ensure!(after[1] > before[1], "no BPF program ran");
         Ok(real(after[0] - before[0]) / real(after[1] - before[1]))
     }
-}
-
-/// Sums a field of `fdinfo`, counting each map and program once.
-fn bpf_total(process: &Process, field: &str) -> u64 {
-    let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", process.pid()));
-    let objects = descriptors
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| {
-            let info = fs::read_to_string(entry.path()).ok()?;
-            let is_id = |line: &&str| line.starts_with("map_id:") || line.starts_with("prog_id:");
-            let id = info.lines().find(is_id)?.to_owned();
-            let value = info
-                .lines()
-                .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
-            Some((id, value.trim().parse::<u64>().ok()?))
-        });
-    objects.collect::<BTreeMap<_, _>>().values().sum()
 }

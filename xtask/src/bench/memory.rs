@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::results::{Measure, Readings, Target};
 use super::{Contender, Stage, kernel};
-use crate::lab::echo_on;
+use crate::lab::{Footprint, echo_on};
 use crate::publish::real;
 
 const SETTLE: Duration = Duration::from_millis(500);
@@ -20,7 +20,8 @@ pub fn resident(stage: &Stage, who: Contender) -> Result<Readings> {
     let (rest, maps) = (gateway.rss_mib(), kernel::bpf_mib(&gateway));
     let _flows = stage.open_flows(2000)?;
     sleep(SETTLE);
-    let kernel = kernel::bpf_mib(&gateway) + kernel::socket_mib(&stage.lab.router, &gateway)?;
+    let busy = Footprint::of(&stage.lab.router, &gateway);
+    let kernel = real(busy.maps + busy.sockets) / real(1 << 20);
     Ok(vec![
         (
             Measure::new("Resident memory at rest, MiB", Target::Ratio(0.25)),

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: our gateway, sing-box and mihomo, in turn in one lab.
 
 mod bad_path;
+mod budget;
 mod bulk;
 mod direct;
 mod downloads;
@@ -65,6 +66,8 @@ enum Row {
     Recovery,
     /// What twenty stalled readers cost
     Stalled,
+    /// All memory under `memory-budget: 32` through four overloads, and a fast flow under it
+    Budget,
     /// Memory and time to start with a country's domains and prefixes, and ten times as many
     Rules,
     /// Peak memory while real geodata and the largest lists are downloaded
@@ -129,7 +132,7 @@ impl Row {
         note: &mut dyn FnMut(Contender, Result<Readings>),
     ) {
         let rounds = match self {
-            Self::Scale | Self::FirstBoot | Self::Subscription | Self::Failover => {
+            Self::Scale | Self::Budget | Self::FirstBoot | Self::Subscription | Self::Failover => {
                 args.rounds.div_ceil(3)
             }
             _ => args.rounds,
@@ -149,6 +152,7 @@ impl Row {
             Self::Recovery => recovery::silent_drop,
             Self::Subscription => nodes::subscription,
             Self::Failover => nodes::failover,
+            Self::Budget => budget::overloads,
             Self::Rules => rules::large,
             Self::FirstBoot => downloads::first_boot,
             Self::Stalled => recovery::stalled_readers,

@@ -45,6 +45,8 @@ enum Guest {
     Tcx,
     /// Linux 6.12 built with stock OpenWrt's BPF options, in 128 MB
     Stock,
+    /// The memory cases on Debian's Linux 6.12 in 128 MB, which needs no kernel to be built
+    Small,
     /// Debian's Linux 6.12 on an emulated Cortex-A53
     Aarch64,
     /// The protocol's unit tests on 32-bit ARM, without a kernel
@@ -113,6 +115,10 @@ impl Guest {
             Self::Clsact => boot(boards::pc(Kernel::debian("6.1", "amd64")?, 1024)?, usual),
             Self::Tcx => boot(boards::pc(Kernel::debian("6.12", "amd64")?, 1024)?, usual),
             Self::Stock => boot(boards::pc(Kernel::stock()?, 128)?, usual),
+            Self::Small => boot(
+                boards::pc(Kernel::debian("6.12", "amd64")?, 128)?,
+                Suite::MEMORY,
+            ),
             Self::Aarch64 => boot(boards::arm()?, Suite::SHORT),
             Self::Armv7 => emulate(Arch::ArmCortexA7, "qemu-arm-static", "cortex-a7"),
             Self::Mipsel => emulate(Arch::Mipsel24kc, "qemu-mipsel-static", "24Kc"),

@@ -21,6 +21,7 @@ mod household;
 mod interfaces;
 mod interop;
 mod lab;
+mod memory;
 mod metrics;
 mod mixed;
 mod neighbours;

@@ -19,6 +19,8 @@ use crate::stats::Gauge;
 
 /// First bytes that are kept so that the flow can start again on another session.
 const MAX_FIRST: usize = 16 * 1024;
+/// The same while memory is short. It holds a post-quantum hello.
+const MIN_FIRST: usize = 3 * 1024;
 /// How long an opening stream waits for its echo on a session that is alive but slow.
 const OPENING_LIMIT: Duration = Duration::from_secs(10);
 /// AnyTLS has no half-close, and TCP does not tell it from a close. So after a client's end of
@@ -169,10 +171,15 @@ impl Stream {
         if self.end.is_some() {
             return false;
         }
+        let max_first = if self.replayable && self.backlog.over_budget() {
+            MIN_FIRST
+        } else {
+            MAX_FIRST
+        };
         let flow = &mut self.submission.flow;
         if self.first_sent < flow.first.len() {
             let repeatable =
-                flow.first.len() < MAX_FIRST && flow.endpoint.is_repeatable(&flow.first);
+                flow.first.len() < max_first && flow.endpoint.is_repeatable(&flow.first);
             if !repeatable && !self.cleared {
                 return false;
             }
@@ -190,7 +197,7 @@ impl Stream {
         }
 
         let most = if self.replayable {
-            MAX_FIRST
+            max_first
         } else {
             usize::MAX
         };

@@ -7,8 +7,8 @@ use tokio::time::Instant;
 
 use crate::anytls::testing::{Connection, HELLO, Mood, Opening, Rig, pass, port};
 use crate::anytls::wire::frame::Command;
-use crate::flow::buffer::BUDGET;
 use crate::flow::{Error, Sharing};
+use crate::memory::budget;
 
 fn seconds_since(start: Instant) -> u64 {
     start.elapsed().as_secs()
@@ -167,7 +167,8 @@ async fn stalled_readers_together_keep_to_the_budget() {
     let rig = Rig::lean(2);
     let _clients: Vec<_> = (0..100).map(|_| rig.open(port::FLOOD)).collect();
     pass(1000).await;
-    assert!((BUDGET / 2..BUDGET + (1 << 20)).contains(&rig.counters.buffered_bytes.get()));
+    let limit = budget().limits().waiting_bytes();
+    assert!((limit / 2..limit + (1 << 20)).contains(&rig.counters.buffered_bytes.get()));
 }
 
 #[tokio::test(start_paused = true)]

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustls::ClientConfig;
-use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -17,6 +16,7 @@ use super::tls::TlsTransport;
 use crate::config::Node;
 use crate::flow::Error;
 use crate::net::dial::{self, DialError, in_order};
+use crate::net::socket::BudgetedStream;
 use crate::net::tls::client_config;
 use crate::net::{BoxFuture, Resolver, socket};
 use crate::stats::Gauge;
@@ -71,7 +71,7 @@ impl TlsConnector {
     pub(in crate::anytls) async fn race(
         &self,
         addresses: &[SocketAddr],
-    ) -> Result<TcpStream, Error> {
+    ) -> Result<BudgetedStream, Error> {
         let connected = dial::connect(addresses, &self.node.socket, CONNECT_TIMEOUT).await;
         connected.map_err(|DialError { address, cause }| match address {
             None => Error::Resolve(cause.to_string()),
@@ -87,7 +87,7 @@ impl TlsConnector {
 
     pub(in crate::anytls) async fn handshake(
         &self,
-        stream: TcpStream,
+        stream: BudgetedStream,
     ) -> Result<Box<dyn Transport>, Error> {
         let name = self.node.tls.server_name.clone();
         let mut transport = Box::new(TlsTransport::new(

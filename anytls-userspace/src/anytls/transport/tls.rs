@@ -14,12 +14,11 @@ use rustls::pki_types::ServerName;
 use rustls::unbuffered::{ConnectionState, EncryptError, WriteTraffic};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 
 use super::interface::{Delivery, SocketId, Transport};
 use crate::flow::Error;
 use crate::flow::buffer::{self, Spill};
-use crate::net::socket;
+use crate::net::socket::{self, BudgetedStream};
 use crate::stats::Gauge;
 
 /// Records are read this far into the buffer, so that the plaintext gathered at its front never
@@ -47,14 +46,14 @@ pub struct TlsTransport {
 
 /// The socket, and the records that it has not taken yet.
 struct Wire {
-    stream: TcpStream,
+    stream: BudgetedStream,
     unsent: Spill,
     written: u64,
 }
 
 impl TlsTransport {
     pub fn new(
-        stream: TcpStream,
+        stream: BudgetedStream,
         config: Arc<ClientConfig>,
         name: ServerName<'static>,
         budget: &Gauge,
@@ -269,7 +268,7 @@ impl Transport for TlsTransport {
     }
 
     fn follow_task(&mut self) {
-        socket::register_here(&mut self.wire.stream);
+        self.wire.stream.register_here();
     }
 
     fn trim(&mut self) {
@@ -305,9 +304,12 @@ mod tests {
     /// A transport and its server, past their handshake. No byte goes through the socket.
     async fn pair() -> (TlsTransport, ServerConnection) {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let stream = TcpStream::connect(listener.local_addr().unwrap())
-            .await
-            .unwrap();
+        let stream = socket::connect(
+            listener.local_addr().unwrap(),
+            &socket::SocketOptions::default(),
+        )
+        .await
+        .unwrap();
         let server_name = ServerName::try_from("node.test").unwrap();
         let options = TlsOptions {
             server_name: server_name.clone(),

@@ -92,6 +92,7 @@ impl Screen<'_> {
         lines.extend(self.names());
         lines.extend(self.lists());
         lines.extend(self.warnings());
+        lines.extend(self.memory());
         let close_wait = self
             .audit
             .map(|audit| format!("   CLOSE_WAIT {}", audit.close_wait));
@@ -194,6 +195,25 @@ impl Screen<'_> {
             labels.zip(lines).take(each).map(line).collect()
         });
         fit(entries.collect(), room, "warning")
+    }
+
+    fn memory(&self) -> Vec<String> {
+        let it = &self.status.memory;
+        let [used, budget, maps, sockets] = [
+            it.used_bytes,
+            it.budget_bytes,
+            it.map_bytes,
+            it.socket_bytes,
+        ]
+        .map(bytes);
+        let usage = format!("{used} of {budget}   maps {maps}   sockets {sockets}");
+        let width = self.width.saturating_sub(LABEL_WIDTH);
+        let trouble = it.trouble().map(|text| layout::wrap(&text, width));
+        let trouble = trouble.into_iter().flatten();
+        let trouble = trouble.map(|line| labelled("", &style(line).yellow().to_string()));
+        std::iter::once(labelled("Budget", &usage))
+            .chain(trouble)
+            .collect()
     }
 
     fn rate(&self, label: &str, total: u64, pick: fn(&Rate) -> u64) -> String {

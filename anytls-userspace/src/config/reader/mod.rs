@@ -16,4 +16,4 @@ pub use file::{read_file, read_text};
 pub use table::Table;
 pub use warnings::{Rank, Warning, Warnings};
 pub use words::{closest, quote};
-pub use yaml::MAX_BYTES;
+pub use yaml::{MAX_BYTES, PARSING_FACTOR};

@@ -14,6 +14,8 @@ use super::file::too_large;
 use super::nesting;
 
 pub const MAX_BYTES: usize = 4 << 20;
+/// About how many times its own size a text takes to parse.
+pub const PARSING_FACTOR: usize = 8;
 /// Keys, values and list entries, with aliases expanded. A node takes about 20.
 const MAX_ITEMS: usize = 250_000;
 const MAX_EXPANDED_BYTES: usize = 2 * MAX_BYTES;

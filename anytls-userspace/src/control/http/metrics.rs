@@ -8,7 +8,7 @@ use anytls_common::stats::Stats;
 
 use super::reply::{self, Reply};
 use crate::control::process::Process;
-use crate::control::{NodeStatus, View};
+use crate::control::{MemoryStatus, NodeStatus, View};
 use crate::datapath::{self, Interface};
 use crate::dns;
 use crate::stats::{Counters, Failures, Histogram};
@@ -49,6 +49,7 @@ pub fn report(view: &View) -> Reply {
     if let Some(report) = view.dns.report() {
         page.dns(&report);
     }
+    page.memory(&view.memory.status());
     page.process(Process::measure());
     let body = reply::budgeted(page.0)?;
     Ok(reply::whole(
@@ -78,7 +79,7 @@ impl Page {
             ("up_bytes_total", it.bytes_up, "Payload sent to nodes."),
             ("down_bytes_total", it.bytes_down, "Payload received from nodes."),
             ("udp_dropped_total", it.udp_dropped, "Datagrams that the daemon dropped."),
-            ("flows_shed_total", it.flows_shed, "Flows refused because too many were open."),
+            ("flows_shed_total", it.flows_shed, "Flows shed because too many were open, or memory was short."),
         ] {
             self.single(name, help, value);
         }
@@ -113,6 +114,16 @@ impl Page {
         self.single("dns_rejected_total", "Queries that a rule rejected.", it.rejected);
         self.single("dns_failures_total", "Queries that no upstream answered.", it.failures);
         self.single("dns_cache_entries", "Answers in the cache.", it.cache_entries);
+    }
+
+    #[rustfmt::skip]
+    fn memory(&mut self, it: &MemoryStatus) {
+        self.single("memory_budget_bytes", "The memory budget.", it.budget_bytes);
+        self.single("memory_used_bytes", "Resident memory, BPF maps and TCP sockets.", it.used_bytes);
+        self.single("memory_map_bytes", "BPF maps and programs.", it.map_bytes);
+        self.single("memory_socket_bytes", "TCP sockets and their buffers.", it.socket_bytes);
+        self.single("memory_refused_total", "Flows and queries refused for lack of memory.", it.refused);
+        self.single("memory_reset_total", "Stalled transfers reset for lack of memory.", it.reset);
     }
 
     fn interfaces(&mut self, interfaces: &[Interface]) {

@@ -1,6 +1,7 @@
 //! Responses, and the memory that they may hold.
 
 use std::io;
+use std::sync::LazyLock;
 
 use futures_util::{Stream, TryStreamExt};
 use http_body_util::combinators::UnsyncBoxBody;
@@ -10,13 +11,14 @@ use hyper::body::{Bytes, Frame};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use serde::Serialize;
 use serde_json::json;
-use tokio::sync::{Semaphore, SemaphorePermit};
 
+use crate::memory::budget;
 use crate::outbound::Refusal;
+use crate::stats::{Gauge, Share};
 
 pub const JSON: &str = "application/json";
 /// The bytes of answers that clients have not taken yet, over all of them.
-static BUDGET: Semaphore = Semaphore::const_new(16 << 20);
+static WAITING: LazyLock<Gauge> = LazyLock::new(Gauge::default);
 
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
 pub type Reply = Result<Response, Problem>;
@@ -114,7 +116,7 @@ pub fn json_line(value: &impl Serialize) -> Result<Bytes, Problem> {
 pub fn budgeted(mut text: String) -> Result<Bytes, Problem> {
     struct Held {
         text: String,
-        _share: SemaphorePermit<'static>,
+        _share: Share,
     }
     impl AsRef<[u8]> for Held {
         fn as_ref(&self) -> &[u8] {
@@ -122,10 +124,12 @@ pub fn budgeted(mut text: String) -> Result<Bytes, Problem> {
         }
     }
     text.shrink_to_fit();
-    let length = u32::try_from(text.len()).ok();
-    let share = length.and_then(|length| BUDGET.try_acquire_many(length).ok());
-    let share =
-        share.ok_or_else(|| Problem::unavailable("too many answers wait for slow clients"))?;
+    let share = WAITING.hold(text.len());
+    if WAITING.get() > budget().limits().answer_bytes() {
+        return Err(Problem::unavailable(
+            "too many answers wait for slow clients",
+        ));
+    }
     Ok(Bytes::from_owner(Held {
         text,
         _share: share,

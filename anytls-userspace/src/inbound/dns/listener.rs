@@ -21,6 +21,7 @@ use crate::dns::{self, Carrier, Entrance, Query};
 use crate::inbound::Inbound;
 use crate::inbound::acceptor::{Accepted, Acceptor};
 use crate::inbound::client::ClientSocket;
+use crate::memory::budget;
 use crate::net::listen::{Absent, bind, until_open};
 
 const PAUSE: Duration = Duration::from_millis(50);
@@ -83,7 +84,11 @@ impl Sockets {
             setsockopt(&udp, sockopt::Ipv6RecvPacketInfo, &true)?;
         }
         // Refused without privileges, where the default size must do.
-        let _ = setsockopt(&udp, sockopt::RcvBufForce, &RECEIVE_BUFFER);
+        let _ = setsockopt(
+            &udp,
+            sockopt::RcvBufForce,
+            &RECEIVE_BUFFER.min(budget().limits().udp_buffer_bytes()),
+        );
         tcp.set_tcp_nodelay(true)?;
         tcp.listen(BACKLOG)?;
         Ok(Self {
@@ -137,7 +142,7 @@ async fn serve_tcp(inbound: &Arc<Inbound>, mut acceptor: Acceptor) {
         {
             let shared = inbound.clone();
             inbound.spawn(async move {
-                let (_permit, client) = (permit, ClientSocket::new(stream));
+                let (_permit, client) = (permit, ClientSocket::new(stream, source.ip()));
                 shared
                     .converse(client, source.ip(), &[], Entrance::Listener)
                     .await;

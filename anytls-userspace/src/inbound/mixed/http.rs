@@ -44,7 +44,7 @@ pub async fn serve(connection: &Connection, stream: TcpStream) -> io::Result<()>
             .inbound
             .carry_tcp(
                 InboundKind::Http,
-                ClientSocket::new(stream),
+                ClientSocket::new(stream, connection.source.ip()),
                 connection.source,
                 to,
                 first,

@@ -37,7 +37,7 @@ pub async fn serve(connection: &Connection, mut stream: TcpStream) -> io::Result
         // Success is claimed at once, so that the client's first bytes can open the stream.
         (CONNECT, Some(to)) => {
             reply(&mut stream, SUCCEEDED, NOWHERE).await?;
-            let client = ClientSocket::new(stream);
+            let client = ClientSocket::new(stream, connection.source.ip());
             connection
                 .inbound
                 .carry_tcp(

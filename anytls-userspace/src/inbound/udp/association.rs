@@ -17,6 +17,7 @@ use crate::flows::Listed;
 use crate::inbound::Inbound;
 use crate::inbound::arrival::Arrival;
 use crate::inbound::choice::Choice;
+use crate::memory::budget;
 use crate::net::Address;
 use crate::stats::Counters;
 
@@ -57,7 +58,7 @@ pub enum Pushed {
 
 impl Association {
     pub fn new(client: SocketAddr, now: Instant, counters: &Counters) -> Self {
-        let queue = DatagramQueue::new(&counters.buffered_bytes);
+        let queue = DatagramQueue::new(&counters.buffered_bytes, budget(), client.ip());
         Self {
             client,
             state: Mutex::new(State {

@@ -9,6 +9,7 @@ use tokio::task::spawn_blocking;
 
 use super::connection::next_piece;
 use super::error::Error;
+use crate::memory::download;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
@@ -25,7 +26,7 @@ pub async fn consume<T: Send + 'static>(
             receiver,
             current: Some(Bytes::new()),
         };
-        inflate(pieces, limit, read)
+        download::watch(|| inflate(pieces, limit, read))?
     });
     let feed = async move {
         let mut room = limit;
@@ -59,10 +60,12 @@ impl Read for Pieces {
             let next = self.receiver.blocking_recv();
             self.current = next.ok_or(io::ErrorKind::ConnectionAborted)?;
         }
-        match &mut self.current {
-            Some(piece) => piece.reader().read(buffer),
-            None => Ok(0),
-        }
+        let count = match &mut self.current {
+            Some(piece) => piece.reader().read(buffer)?,
+            None => 0,
+        };
+        download::progress(count)?;
+        Ok(count)
     }
 }
 
@@ -101,6 +104,7 @@ impl<R: BufRead> Read for Inflated<R> {
             match self.decoder.read(buffer) {
                 Ok(count) if count <= self.limit - self.count => {
                     self.count += count;
+                    download::progress(count)?;
                     return Ok(count);
                 }
                 Ok(_) => self.fault = Some(Error::TooLarge(self.limit)),

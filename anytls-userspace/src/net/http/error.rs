@@ -5,6 +5,8 @@ use std::io;
 use hyper::StatusCode;
 use tokio::time::error::Elapsed;
 
+use crate::memory::download::OverBudget;
+
 /// As many as browsers follow.
 pub const MAX_REDIRECTS: usize = 20;
 
@@ -34,4 +36,6 @@ pub enum Error {
     TooLarge(usize),
     #[error("the answer's gzip data is damaged")]
     Gzip,
+    #[error("{0}")]
+    OverBudget(#[from] OverBudget),
 }

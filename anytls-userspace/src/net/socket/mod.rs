@@ -2,7 +2,13 @@
 
 #![expect(unsafe_code, reason = "no crate wraps these calls")]
 
+mod account;
+mod budgeted;
+mod buffers;
 pub mod hints;
+mod ledger;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -12,11 +18,11 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
-use tokio::net::{TcpSocket, TcpStream};
 
-/// Unsent bytes that a TCP socket may queue. It keeps kernel memory small behind a slow peer, and
-/// control frames from waiting behind megabytes.
-pub const UNSENT_LIMIT: u32 = 256 * 1024;
+pub use account::UNSENT_LIMIT;
+pub use budgeted::BudgetedStream;
+pub use buffers::{Direction, start_small};
+pub use ledger::ledger;
 
 /// Applied to outgoing sockets, for multi-WAN routers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,19 +43,11 @@ pub fn outgoing(to: SocketAddr, kind: Type, options: &SocketOptions) -> io::Resu
     Ok(socket)
 }
 
-pub async fn connect(to: SocketAddr, options: &SocketOptions) -> io::Result<TcpStream> {
+pub async fn connect(to: SocketAddr, options: &SocketOptions) -> io::Result<BudgetedStream> {
     let socket = outgoing(to, Type::STREAM, options)?;
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_notsent_lowat(UNSENT_LIMIT)?;
-    TcpSocket::from_std_stream(socket.into()).connect(to).await
-}
-
-/// Has the current runtime watch a socket. If that fails, the one that did so far goes on.
-pub fn register_here(stream: &mut TcpStream) {
-    let copy = stream.as_fd().try_clone_to_owned();
-    if let Ok(registered) = copy.and_then(|copy| TcpStream::from_std(copy.into())) {
-        *stream = registered;
-    }
+    BudgetedStream::connect(ledger(), socket, to).await
 }
 
 /// The address that a new connection to `to` would come from. Sends nothing.

@@ -11,10 +11,11 @@ use nix::fcntl::{OFlag, SpliceFFlags, splice};
 use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::io::Interest;
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::flow::Spliced;
+use crate::memory::{Held, budget};
+use crate::net::socket::{BudgetedStream, Direction};
 
 /// The most that waits in front of a slow receiver, in each direction.
 const PIPE_SIZE: usize = 64 * 1024;
@@ -27,7 +28,7 @@ const FLAGS: SpliceFFlags = SpliceFFlags::SPLICE_F_NONBLOCK;
 static SPARE_PIPES: Mutex<Vec<(OwnedFd, OwnedFd)>> = Mutex::new(Vec::new());
 
 /// Runs until both ends have finished.
-pub async fn both_ways(client: Spliced<'_>, remote: &TcpStream) -> io::Result<()> {
+pub async fn both_ways(client: Spliced<'_>, remote: &BudgetedStream) -> io::Result<()> {
     let active = AtomicBool::new(false);
     let moved = |direction: usize, count| {
         active.store(true, Relaxed);
@@ -52,8 +53,8 @@ pub async fn both_ways(client: Spliced<'_>, remote: &TcpStream) -> io::Result<()
 }
 
 async fn one_way(
-    from: &TcpStream,
-    to: &TcpStream,
+    from: &BudgetedStream,
+    to: &BudgetedStream,
     moved: &(dyn Fn(usize) + Sync),
 ) -> io::Result<()> {
     loop {
@@ -73,25 +74,28 @@ struct Pipe {
     /// The ends for reading and for writing. `None` only while dropping.
     ends: Option<(OwnedFd, OwnedFd)>,
     held: usize,
+    _charge: Held,
 }
 
 impl Pipe {
-    fn fill(from: &TcpStream) -> io::Result<Self> {
+    fn fill(from: &BudgetedStream) -> io::Result<Self> {
         let spare = SPARE_PIPES.lock().pop();
         let ends = spare.map_or_else(|| nix::unistd::pipe2(OFlag::O_CLOEXEC), Ok)?;
         let filled = splice(from, None, &ends.1, None, PIPE_SIZE, FLAGS);
         let pipe = Self {
             ends: Some(ends),
             held: filled.unwrap_or(0),
+            _charge: budget().hold_kernel(filled.unwrap_or(0)),
         };
-        filled?;
+        from.record(Direction::Receive, filled?);
         Ok(pipe)
     }
 
-    fn drain(&mut self, to: &TcpStream) -> io::Result<usize> {
+    fn drain(&mut self, to: &BudgetedStream) -> io::Result<usize> {
         let (output, _) = self.ends.as_ref().ok_or(io::ErrorKind::BrokenPipe)?;
         let count = splice(output, None, to, None, self.held, FLAGS)?;
         self.held -= count;
+        to.record(Direction::Send, count);
         Ok(count)
     }
 }

@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::splice;
 use crate::flow::{Error, Failure, Flow, TcpFlow};
 use crate::net::dial::{CONNECT_LIMIT, connect_to_any};
-use crate::net::socket::{self, SocketOptions};
+use crate::net::socket::{self, BudgetedStream, SocketOptions};
 use crate::net::{Address, DirectResolver};
 
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
@@ -51,7 +50,7 @@ pub async fn relay(
     Ok(())
 }
 
-async fn carry(flow: &mut TcpFlow, remote: &mut TcpStream) -> io::Result<()> {
+async fn carry(flow: &mut TcpFlow, remote: &mut BudgetedStream) -> io::Result<()> {
     SockRef::from(&*remote).set_tcp_keepalive(&KEEPALIVE)?;
     remote.write_all(&std::mem::take(&mut flow.first)).await?;
     if let Some(client) = flow.endpoint.spliced() {
@@ -65,7 +64,7 @@ pub async fn connect(
     to: &Address,
     names: &dyn DirectResolver,
     options: &SocketOptions,
-) -> io::Result<TcpStream> {
+) -> io::Result<BudgetedStream> {
     let (name, port) = match to {
         Address::Ip(address) => return socket::connect(*address, options).await,
         Address::Name(name, port) => (name.as_str(), *port),

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read};
 
 use crate::config::Error;
+use crate::memory::download;
 
 /// The most that a compressed list may unpack to.
 pub const MAX_UNPACKED_BYTES: u64 = 32 << 20;
@@ -87,6 +88,7 @@ impl<R> Limited<R> {
 impl<R: Read> Read for Limited<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
+        download::progress(count)?;
         self.count += count as u64;
         if self.count > self.limit {
             let cause = format!("it holds more than {} MiB", self.limit >> 20);

@@ -13,6 +13,7 @@ use super::sing_box;
 use super::tally::Tally;
 use crate::config::reader::{self, Document};
 use crate::config::{Behavior, Condition, Error, MAX_LIST_BYTES};
+use crate::memory::download;
 use crate::route::matcher::Matcher;
 
 /// How the first line that says anything shows the rest to be written.
@@ -66,6 +67,8 @@ pub fn read(
         Ok(())
     })?;
     if let Layout::Document(text) = layout {
+        let afforded = download::afford(text.len() * reader::PARSING_FACTOR);
+        afforded.map_err(|error| Error::new(error.to_string()))?;
         let document = Document::parse(&text)?;
         let mut payload = document.root();
         if !payload.is_list() {

@@ -6,6 +6,7 @@
 use std::io::{self, Read};
 
 use super::binary::{bytes, damaged};
+use crate::memory::download;
 
 /// Twice the longest host name, so that a stray long entry does not cost the list.
 const MAX_DEPTH: usize = 512;
@@ -64,6 +65,7 @@ impl Trie {
                 continue;
             }
             let name = &name[MAX_DEPTH - depth..];
+            download::progress(name.len())?;
             if name.is_ascii() {
                 visit(&String::from_utf8_lossy(name))?;
             } else {

@@ -13,6 +13,7 @@ use super::{Charge, MAX_STREAMS, PoolState, PooledSession, Stage, YOUNG};
 use crate::anytls::pool::queues::{Kind, QueueId};
 use crate::anytls::session::SessionState;
 use crate::flow::Error;
+use crate::memory::budget;
 
 /// Dials in flight, in all and for one queue. A heavy page opens about a hundred connections.
 const MAX_DIALS: usize = 256;
@@ -161,10 +162,13 @@ impl PoolState {
         });
     }
 
-    /// `max-sessions`, or what the server admits if that is less.
+    /// `max-sessions`, or what the server or the memory budget admits if that is less.
     pub fn capacity(&self) -> usize {
         let limit = self.limit.map_or(usize::MAX, |limit| limit.sessions);
-        limit.min(self.server.node.pool.max_sessions)
+        let affordable = budget().limits().sessions();
+        limit
+            .min(affordable)
+            .min(self.server.node.pool.max_sessions)
     }
 
     fn room(&self) -> usize {
