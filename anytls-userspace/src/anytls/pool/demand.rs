@@ -38,6 +38,10 @@ impl Demand {
         self.largest_burst = self.largest_burst * 3 / 4;
     }
 
+    pub fn largest_burst(&self) -> usize {
+        self.largest_burst
+    }
+
     pub fn in_use(&self, now: Instant) -> bool {
         self.last_used.is_some_and(|used| now - used < IN_USE)
     }

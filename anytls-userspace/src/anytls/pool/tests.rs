@@ -32,6 +32,21 @@ async fn a_node_costs_nothing_before_its_use_and_after() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn spares_are_dialled_one_at_a_time_at_uneven_gaps() {
+    let rig = Rig::new(|_| {});
+    let _client = rig.echoing().await;
+    pass(1100).await;
+    assert_eq!(rig.gauges(), (7, 6, 1));
+    let dials = rig.server.script.lock().dials.clone();
+    let gaps = dials[1..]
+        .windows(2)
+        .map(|pair| (pair[1] - pair[0]).as_millis());
+    let gaps: Vec<u128> = gaps.collect();
+    assert!(gaps.iter().all(|gap| (20..=201).contains(gap)), "{gaps:?}");
+    assert!(gaps.iter().any(|gap| *gap != gaps[0]), "{gaps:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn spares_follow_demand_and_are_replenished() {
     let rig = Rig::new(|_| {});
     rig.warm_up().await;
@@ -46,7 +61,7 @@ async fn spares_follow_demand_and_are_replenished() {
     pass(61_000).await;
     rig.server.each(Connection::hang_up);
     pass(1000).await;
-    assert_eq!((rig.gauges(), rig.server.dials()), ((2, 2, 0), 5));
+    assert_eq!((rig.gauges(), rig.server.dials()), ((2, 2, 0), 4));
 }
 
 #[tokio::test(start_paused = true)]
@@ -194,10 +209,10 @@ async fn one_dead_session_makes_its_siblings_suspect() {
         rig.server
             .map(|connection| connection.count(Command::HeartRequest))
     };
-    assert_eq!(beats(), [0; 7]);
+    assert_eq!(beats(), [0; 6]);
     rig.server.script.lock().connections[0].hang_up();
     pass(1).await;
-    assert_eq!(beats(), [0, 1, 1, 1, 1, 1, 1]);
+    assert_eq!(beats(), [0, 1, 1, 1, 1, 1]);
 }
 
 #[tokio::test(start_paused = true)]

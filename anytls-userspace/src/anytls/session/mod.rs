@@ -358,6 +358,9 @@ impl<'a> Session<'a> {
         if self.transport.poll_flush(cx)?.is_pending() {
             return Ok(0);
         }
+        if self.streams.is_empty() {
+            self.outbox.add_filler(self.server);
+        }
         buffer::with_plain(|scratch| {
             let limit = self.send_size.get(&self.server.counters.buffered_bytes);
             let turn = if self.streams.len() > 1 {

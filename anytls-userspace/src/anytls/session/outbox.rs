@@ -16,6 +16,11 @@ use crate::flow::{Endpoint, Error};
 const MAX_CONTROL: usize = 64 * 1024;
 /// Enough for the frames that open or close a few streams.
 const KEPT_CAPACITY: usize = 256;
+/// The packets in which the reference client sends its Settings and SYN, and then its first payload.
+/// Schemes are written for that, so these keep their lines however many writes they take us.
+const OPENING: u32 = 1;
+const FIRST_PAYLOAD: u32 = 2;
+static FILLER: [u8; 1000] = [0; 1000];
 
 pub struct Outbox {
     authentication: Option<Vec<u8>>,
@@ -34,12 +39,27 @@ impl Outbox {
         Self {
             authentication: Some(authentication),
             control,
-            packet: Some(1),
+            packet: Some(OPENING),
         }
     }
 
     pub fn queue(&mut self, command: Command, id: u32, payload: &[u8]) {
         frame::encode(&mut self.control, command, id, payload);
+    }
+
+    /// Hides the size of a lone heartbeat or FIN, if the scheme no longer does.
+    pub fn add_filler(&mut self, server: &ServerInfo) {
+        if (1..KEPT_CAPACITY).contains(&self.control.len())
+            && self
+                .packet
+                .is_none_or(|packet| server.scheme().ends_by(packet))
+        {
+            self.queue(
+                Command::Waste,
+                0,
+                &FILLER[..fastrand::usize(..=FILLER.len())],
+            );
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -64,6 +84,7 @@ impl Outbox {
         self.control.shrink_to(KEPT_CAPACITY);
         Batch {
             buffer: &mut buffer[..filled + limit],
+            control: filled,
             filled,
             payload: 0,
             turn,
@@ -81,21 +102,38 @@ impl Outbox {
             transport.send(cx, &message)?;
         }
         let bytes = &batch.buffer[..batch.filled];
-        if let Some(packet) = self.packet.take() {
-            let scheme = server.scheme();
-            if !scheme.ends_by(packet) {
-                self.packet = Some(packet + 1);
-                let mut rng = fastrand::Rng::new();
-                return scheme.shape(packet, bytes, &mut rng, |record| transport.send(cx, record));
-            }
+        let Some(packet) = self.packet else {
+            return transport.send(cx, bytes);
+        };
+        let scheme = server.scheme();
+        if scheme.ends_by(packet) {
+            self.packet = None;
+            return transport.send(cx, bytes);
         }
-        transport.send(cx, bytes)
+        let mut shape = |packet: u32, bytes: &[u8]| {
+            self.packet = Some(packet + 1);
+            if scheme.ends_by(packet) {
+                return transport.send(cx, bytes);
+            }
+            let mut rng = fastrand::Rng::new();
+            scheme.shape(packet, bytes, &mut rng, |record| transport.send(cx, record))
+        };
+        match (packet, bytes.split_at(batch.control)) {
+            (OPENING | FIRST_PAYLOAD, (control, [])) => shape(OPENING, control),
+            (OPENING, (control, payload)) => {
+                shape(OPENING, control)?;
+                shape(FIRST_PAYLOAD, payload)
+            }
+            _ => shape(packet, bytes),
+        }
     }
 }
 
 /// One packet's frames, built in place.
 pub struct Batch<'a> {
     buffer: &'a mut [u8],
+    /// Where the control frames end.
+    control: usize,
     filled: usize,
     payload: usize,
     turn: usize,

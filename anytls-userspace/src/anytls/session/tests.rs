@@ -54,6 +54,50 @@ async fn a_new_padding_scheme_shapes_later_sessions() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_first_payload_gets_line_two_on_a_new_session_and_on_an_old_spare() {
+    let mut payload = HELLO.to_vec();
+    payload.resize(1800, 0);
+    // The first flow dials its own session, and the others find a spare, with data or without.
+    let rig = Rig::new(|_| {});
+    let mut clients = Vec::new();
+    for (age, silence) in [(0, 0), (100_000, 0), (100_000, 500)] {
+        pass(age).await;
+        let mut client = rig.open(port::ECHO);
+        if silence > 0 {
+            pass(silence).await;
+        }
+        client.echo(&payload).await;
+        clients.push(client);
+    }
+    let mut used = rig.server.map(|connection| {
+        let records = connection.link.lock().records.clone();
+        (connection.count(Command::Syn) > 0).then_some(records)
+    });
+    used.retain(Option::is_some);
+    assert_eq!(used.len(), 3);
+    for records in used.into_iter().flatten() {
+        let first = records.iter().position(|size| *size >= 400).unwrap();
+        assert!(first >= 2 && records[first] < 500, "{records:?}");
+        let rest = &records[first + 1..];
+        let fits = |size: &usize| (500 - 7..1000).contains(size);
+        assert!(rest.len() >= 2 && rest.iter().all(fits), "{records:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_an_empty_session_sends_has_no_fixed_size() {
+    let rig = Rig::lean(1);
+    rig.server.script.lock().scheme = Some("stop=0");
+    let mut sizes = std::collections::BTreeSet::new();
+    for _ in 0..12 {
+        rig.warm_up().await;
+        pass(10_000).await;
+        sizes.extend(rig.server.map(|it| it.link.lock().records.last().copied()));
+    }
+    assert!(sizes.len() > 6, "{sizes:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_half_closed_client_gets_a_late_reply() {
     let rig = Rig::lean(1);
     let mut client = rig.open(port::LATE);

@@ -84,6 +84,10 @@ impl Rig {
     pub async fn warm_up(&self) {
         self.echoing().await.close().await.unwrap();
         pass(100).await;
+        if self.server.dials() > 1 {
+            // The spares come one at a time.
+            pass(1100).await;
+        }
     }
 
     /// Sessions, idle sessions and streams.

@@ -120,6 +120,8 @@ pub struct PoolState {
     pub timer_at: Option<Instant>,
     backoff: Backoff,
     spare_backoff: Backoff,
+    /// Until then, spares are dialled only in step with flows.
+    next_spare: Option<Instant>,
     demand: Demand,
     limit: Option<Limit>,
     next_check: Option<Instant>,
@@ -156,6 +158,7 @@ impl PoolState {
             round: 0,
             timer_at: None,
             backoff: Backoff::new(Duration::from_secs(2)),
+            next_spare: None,
             spare_backoff: Backoff::new(Duration::from_secs(30)),
             demand: Demand::default(),
             limit: None,

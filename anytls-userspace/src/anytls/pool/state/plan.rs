@@ -5,6 +5,7 @@
 //! - `idle` holds exactly the open sessions without a stream, oldest first;
 //! - no flow waits while a session could take it.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -25,6 +26,8 @@ const MAX_LOOKUP_STREAMS: usize = 32;
 const STALL_TOLERANCE: Duration = Duration::from_secs(6);
 /// Also no more than `max-sessions`.
 const MAX_SURPLUS: usize = 32;
+/// Milliseconds between the dials of spares, so that one flow is not followed by a volley.
+const SPARE_GAP: RangeInclusive<u64> = 20..=200;
 
 impl PoolState {
     /// Does whatever is due. Returns how many dials to start, which already count as in flight.
@@ -33,13 +36,16 @@ impl PoolState {
         if self.next_check.is_some_and(|check| check <= now) {
             self.expire_idle(now);
         }
+        self.next_spare.take_if(|at| *at <= now);
+        let waiting = self.queues.waiting();
         self.assign_waiters(now);
         while self.make_room(now) {
             self.assign_waiters(now);
         }
+        let served = waiting - self.queues.waiting();
         self.expire_waiters(now);
 
-        let dials = self.dials_wanted(now);
+        let dials = self.dials_wanted(now, served);
         self.dialing += dials;
         let counts = [
             self.sessions.len(),
@@ -176,7 +182,8 @@ impl PoolState {
         self.capacity().saturating_sub(taken)
     }
 
-    fn dials_wanted(&self, now: Instant) -> usize {
+    /// `served` is how many flows have just got a session.
+    fn dials_wanted(&mut self, now: Instant, served: usize) -> usize {
         if self.retired || self.backoff.until(now).is_some() {
             return 0;
         }
@@ -187,7 +194,7 @@ impl PoolState {
         let idle = self.idle.iter().map(|id| &self.sessions[id]);
         let held =
             idle.filter(|session| session.charge == Charge::Pool && !session.state.is_late());
-        let missing_spares = spares - held.take(spares).count();
+        let held = held.take(spares).count();
         let for_flows = self.queues.with_waiters().map(|id| {
             let queue = &self.queues[id];
             let needed = match queue.kind {
@@ -199,7 +206,14 @@ impl PoolState {
             let allowed = self.queues.allowance(id, self.capacity());
             needed.min(allowed).min(MAX_QUEUE_DIALS)
         });
-        let wanted = (for_flows.sum::<usize>() + missing_spares).saturating_sub(self.dialing);
+        let for_flows: usize = for_flows.sum();
+        let dials_for =
+            |spares: usize| (for_flows + spares.saturating_sub(held)).saturating_sub(self.dialing);
+        // As many spares as flows have come at once are dialled at once, and the rest in turn.
+        let urgent = dials_for(spares.min(self.demand.largest_burst()));
+        let in_turn = dials_for(0) + served.max(self.next_spare.is_none().into());
+        let wanted = dials_for(spares).min(urgent.max(in_turn));
+        let has_spares = |dials: usize| dials > dials_for(0);
         if wanted == 0 {
             return 0;
         }
@@ -211,9 +225,14 @@ impl PoolState {
         } else {
             MAX_DIALS
         };
-        wanted
+        let dials = wanted
             .min(self.room())
-            .min(pace.saturating_sub(self.dialing))
+            .min(pace.saturating_sub(self.dialing));
+        if has_spares(dials) {
+            let gap = Duration::from_millis(fastrand::u64(SPARE_GAP));
+            self.next_spare.get_or_insert(now + gap);
+        }
+        dials
     }
 
     /// Frees a place for flows that can use no session and may not dial. Returns whether they can
@@ -331,6 +350,7 @@ impl PoolState {
             self.next_check,
             self.next_deadline,
             self.next_surplus,
+            self.next_spare,
             self.limit.map(|limit| limit.until),
             self.backoff.until(now),
             self.spare_backoff.until(now),
