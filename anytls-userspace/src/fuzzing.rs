@@ -1,7 +1,7 @@
 //! Every parser of input from strangers, with what must hold for it. Only tests and
 //! `cargo xtask fuzz` compile this.
 
-use crate::{anytls, config, dns, inbound, route, sniff};
+use crate::{anytls, config, dns, inbound, net, route, sniff};
 
 pub struct FuzzTarget {
     pub name: &'static str,
@@ -37,6 +37,16 @@ pub const FUZZ_TARGETS: &[FuzzTarget] = &[
         include_bytes!("sniff/samples/aioquic-v1.bin"),
         b"\x06\0\x3b\x01\0\0\x37\x03\x0301234567890123456789012345678901\0\0\x02\x13\x01\x01\0\
           \0\x0c\0\0\0\x08\0\x06\0\0\x03a.b",
+    ]),
+    target("tls-hello", net::tls::checks::hello, &[
+        include_bytes!("net/tls/samples/chromium-resumed.bin"),
+        include_bytes!("net/tls/samples/firefox.bin"),
+    ]),
+    target("certificate", net::tls::checks::certificate, &[
+        b"\x30\x1e\x30\x1c\x02\x01\x01\x30\0\x30\0\x30\0\x30\0\x30\x0f\x30\x05\x06\x03\x2b\x65\x70\
+          \x03\x06\0\x30\x03\x02\x01\x01",
+        b"\x1f\x4f\x00\x78\x24\xe8\xfa\x10\x60\x84\x71\x46\x62\x81\xa1\xac\x81\x0d\x1f\x62\x08",
+        b"\x28\xb5\x2f\xfd\x20\x02\x11\0\0ab",
     ]),
     target("dns", dns::checks::message, &[
         b"\0\x07\x81\x80\0\x01\0\x01\0\0\0\0\x01a\x01b\0\0\x01\0\x01\

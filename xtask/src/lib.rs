@@ -5,6 +5,7 @@ pub mod build;
 pub mod dashboard;
 pub mod demo;
 pub mod fuzz;
+pub mod hellos;
 pub mod lab;
 pub mod package;
 mod publish;

@@ -14,6 +14,8 @@ enum Task {
     Test(xtask::test::Args),
     /// Drive a Clash dashboard in headless Chromium, and keep screenshots
     Dashboard(xtask::dashboard::Args),
+    /// Compare our TLS hellos with those of real browsers
+    Hellos(xtask::hellos::Args),
     /// Drive mixed traffic through faults and reloads, then look for leaks
     Soak(xtask::soak::Args),
     /// Run the parsers that face the network under libFuzzer
@@ -34,6 +36,7 @@ fn main() -> Result<()> {
         Task::Demo(args) => xtask::demo::run(&args),
         Task::Test(args) => xtask::test::run(&args),
         Task::Dashboard(args) => xtask::dashboard::run(&args),
+        Task::Hellos(args) => xtask::hellos::run(&args),
         Task::Soak(args) => xtask::soak::run(&args),
         Task::Fuzz(args) => xtask::fuzz::run(&args),
         Task::Bench(args) => xtask::bench::run(&args),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use super::remembered::Remembered;
 use super::server_info::ServerInfo;
 use super::session::{Event, Handle, Owner, Session, SessionState};
 use super::transport::{TlsConnector, Transport};
@@ -23,7 +24,8 @@ const SILENCE: Duration = Duration::from_secs(2);
 pub enum Step {
     Resolved(Vec<SocketAddr>),
     Connected(SocketAddr),
-    Secured,
+    /// With what the hello had to give up, if anything.
+    Secured(Option<&'static str>),
     Authenticated,
     /// With its round trip.
     Heartbeat(Duration),
@@ -35,11 +37,13 @@ pub enum Step {
 pub async fn examine(
     node: Arc<Node>,
     resolver: Arc<dyn Resolver>,
+    remembered: Arc<Remembered>,
     mut passed: impl FnMut(Step) + Send,
 ) -> Result<Duration, Error> {
     // The daemon's own counters describe its pools, which this is no part of.
     let counters = Arc::new(Counters::default());
-    let connector = TlsConnector::new(node.clone(), resolver, counters.buffered_bytes.clone());
+    let budget = counters.buffered_bytes.clone();
+    let connector = TlsConnector::new(node.clone(), resolver, budget, remembered.clone());
     let addresses = connector.resolve().await?;
     passed(Step::Resolved(addresses.clone()));
     let began = Instant::now();
@@ -47,8 +51,9 @@ pub async fn examine(
     let connect_time = began.elapsed();
     passed(Step::Connected(stream.peer_addr()?));
     let transport = connector.handshake(stream).await?;
-    passed(Step::Secured);
-    let round_trip = converse(&ServerInfo::new(node, counters), transport, passed).await?;
+    passed(Step::Secured(remembered.concessions().describe()));
+    let server = ServerInfo::new(node, counters, remembered);
+    let round_trip = converse(&server, transport, passed).await?;
     Ok(round_trip.unwrap_or(connect_time))
 }
 

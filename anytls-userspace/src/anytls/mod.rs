@@ -5,6 +5,7 @@ mod datagrams;
 mod examine;
 mod ftp;
 mod pool;
+mod remembered;
 mod server_info;
 mod session;
 mod stream_flow;
@@ -15,6 +16,7 @@ mod wire;
 
 pub use examine::{Step, examine};
 pub use pool::{NodeReport, Patience, Pool, SessionReport};
+pub use remembered::Remembered;
 #[cfg(test)]
 pub use transport::SocketId;
 pub use transport::{Connector, TlsConnector};

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::ftp::DataPorts;
+use super::remembered::Remembered;
 use super::wire::padding::Scheme;
 use crate::config::Node;
 use crate::stats::{Counters, Total};
@@ -22,10 +23,10 @@ pub struct ServerInfo {
     pub bytes_up: Total,
     pub bytes_down: Total,
     pub learned: Mutex<Learned>,
+    pub remembered: Arc<Remembered>,
 }
 
 pub struct Learned {
-    pub scheme: Arc<Scheme>,
     pub version: Option<Version>,
     /// Smoothed.
     pub round_trip: Option<Duration>,
@@ -45,10 +46,8 @@ pub enum Version {
 }
 
 impl ServerInfo {
-    pub fn new(node: Arc<Node>, counters: Arc<Counters>) -> Self {
-        static DEFAULT_SCHEME: LazyLock<Arc<Scheme>> = LazyLock::new(Arc::default);
+    pub fn new(node: Arc<Node>, counters: Arc<Counters>, remembered: Arc<Remembered>) -> Self {
         let learned = Learned {
-            scheme: DEFAULT_SCHEME.clone(),
             version: None,
             round_trip: None,
             reports_failed_dials: false,
@@ -62,11 +61,14 @@ impl ServerInfo {
             bytes_up: Total::default(),
             bytes_down: Total::default(),
             learned: Mutex::new(learned),
+            remembered,
         }
     }
 
     pub fn scheme(&self) -> Arc<Scheme> {
-        self.learned.lock().scheme.clone()
+        static DEFAULT: LazyLock<Arc<Scheme>> = LazyLock::new(Arc::default);
+        let sent = self.remembered.scheme.lock().clone();
+        sent.unwrap_or_else(|| DEFAULT.clone())
     }
 
     /// The server has answered an authentication or a heartbeat.

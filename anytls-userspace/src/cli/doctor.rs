@@ -273,7 +273,8 @@ fn check_system(setup: &Result<Setup, crate::config::Error>) -> Vec<Check> {
 async fn check_node(node: Arc<Node>, resolver: Arc<dyn Resolver>) -> Vec<Check> {
     let subject = |step: usize| format!("node {}, {}", node.name, STEPS[step.min(STEPS.len() - 1)]);
     let mut checks = Vec::new();
-    let outcome = examine(node.clone(), resolver, |step| {
+    let outcome = examine(node.clone(), resolver, Arc::default(), |step| {
+        let is_doubtful = matches!(step, Step::Secured(Some(_)));
         let detail = match step {
             Step::Resolved(addresses) => addresses
                 .iter()
@@ -281,17 +282,26 @@ async fn check_node(node: Arc<Node>, resolver: Arc<dyn Resolver>) -> Vec<Check> 
                 .collect::<Vec<_>>()
                 .join(", "),
             Step::Connected(address) => address.to_string(),
-            Step::Secured if node.tls.trust == Trust::Anything => {
-                "established, with the certificate unchecked".into()
+            Step::Secured(notice) => {
+                let trust = match node.tls.trust {
+                    Trust::Anything => "established, with the certificate unchecked",
+                    Trust::Reality(_) => "the server has proved its REALITY key",
+                    _ => "the certificate is good",
+                };
+                notice.map_or(trust.into(), |notice| format!("{trust}, but {notice}"))
             }
-            Step::Secured => "the certificate is good".into(),
             Step::Authenticated => "accepted".into(),
             Step::Heartbeat(time) => format!("answered in {} ms", time.as_millis()),
             Step::Silence => {
                 "not refused, but not confirmed: a version 1 server answers nothing".into()
             }
         };
-        checks.push(Check::passed(subject(checks.len()), detail));
+        let subject = subject(checks.len());
+        checks.push(if is_doubtful {
+            Check::warned(subject, detail)
+        } else {
+            Check::passed(subject, detail)
+        });
     });
     if let Err(error) = outcome.await {
         checks.push(Check::failed(
@@ -317,7 +327,7 @@ fn remedy(error: &Error) -> String {
             "check `server` and `port`, and that the server runs and is not blocked"
         }
         Error::Handshake(_) | Error::HandshakeTimeout => {
-            "check `port`, `sni` and `alpn`; a REALITY node cannot be used"
+            "check `port`, `sni` and `alpn`, and any `reality-opts` or `ech-opts`"
         }
         Error::Certificate(_) => {
             "check `sni`; trust a private certificate with `ca-file` or `fingerprint`"

@@ -8,7 +8,6 @@ use super::{Error, Warnings};
 const INSTEAD: &[(&[&str], &str)] = &[
     (&["tun", "redir-port", "tproxy-port", "iptables", "ebpf", "auto-redir"], "`lan` does the intercepting"),
     (&["listeners", "tunnels", "tuic-server", "ss-config", "vmess-config"], "`mixed-port` is the only listener"),
-    (&["global-client-fingerprint"], "TLS imitates no browser"),
     (&["find-process-mode", "enable-process"], "a router sees no processes"),
     (&["global-ua"], "a provider's `header` sets its User-Agent"),
     (&["ntp"], "the system keeps the clock"),

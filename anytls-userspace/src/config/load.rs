@@ -80,7 +80,12 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
     let store_fake_ip = top.read("profile", profile)? == Some(true);
     let sniffer = top.get("sniffer");
     let memory_budget = top.read("memory-budget", |value| value.number(16..=1 << 20))?;
-    let defaults = NodeDefaults::default().overridden(&mut top)?;
+    let mut defaults = NodeDefaults::default();
+    defaults.read_browser(&mut top, "global-client-fingerprint")?;
+    let defaults = defaults.overridden(&mut top)?;
+    for key in ["global-client-fingerprint", "client-fingerprint"] {
+        super::nodes::disguise::check_browser(&mut top, key, warnings)?;
+    }
     let controller = root.recover(controller::read(&mut top, base_dir, warnings))?;
     let controller = controller.flatten();
     let served = controller.as_ref().and_then(|it| it.ui.as_deref());

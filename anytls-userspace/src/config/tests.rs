@@ -151,7 +151,7 @@ fn links_in_the_wild() {
     assert_eq!(&*node.name, "h.example:8443");
     assert_eq!(node.password.expose(), "u:a/b@c");
     assert_eq!(node.tls.server_name.to_str(), "yes.example");
-    assert_eq!(node.tls.trust, Trust::Pin([0xab; 32]));
+    assert_eq!(node.tls.trust, Trust::Pin([[0xab; 32]].into()));
 }
 
 #[test]
@@ -163,7 +163,7 @@ fn errors_give_the_place_and_the_fix_but_no_password() {
         ("    port: 1\n", "line 7: proxies[1]: `port` appears twice"),
         ("    fingerprint: chrome\n", "belongs in `client-fingerprint`"),
         ("    ca-file: /nonexistent\n", "line 7: proxies[1].ca-file: `/nonexistent`: cannot read"),
-        ("    reality-opts: {public-key: x}\n", "REALITY is not supported"),
+        ("    reality-opts: {public-key: x}\n", "reality-opts.public-key: REALITY needs"),
         ("rule: []\n", "line 7: unknown key `rule`; did you mean `rules`?"),
         ("    rules: []\n", "it is a top-level key"),
         ("on-failure: blok\n", "did you mean `block`?"),
@@ -199,7 +199,7 @@ fn errors_give_the_place_and_the_fix_but_no_password() {
 #[test]
 fn doubtful_settings_give_one_warning_each() {
     let text = file(
-        "    skip-cert-verify: true\n  - anytls://p@b.example?insecure=1&fp=chrome#b\n\
+        "    skip-cert-verify: true\n  - anytls://p@b.example?insecure=1&fp=safari#b\n\
          colour: blue\nrules: ['IP-CIDR,203.0.113.0/24,a']\n",
     );
     let Loaded { config, warnings } = loaded(&text);
@@ -261,7 +261,7 @@ fn keys_that_change_no_route_are_warnings_at_most() {
         ("log-levle: debug".into(), "but `log-level` would"),
         ("rule: [x]\nrules: ['MATCH,a']".into(), "`rule (line 7)`"),
         (provider("health-check: {enable: true, method: HEAD}"), "`method (line 7)`"),
-        (provider("override: {client-fingerprint: chrome}"), "`client-fingerprint`"),
+        (provider("override: {client-fingerprint: safari}"), "`client-fingerprint`"),
         ("rules: ['DOMAIN-SUFFIX,中国,GLOBAL', 'DST-PORT,1,PASS', 'MATCH,COMPATIBLE']".into(), ""),
         ("rules: ['DOMAIN,b.example/x,a', 'MATCH,a']".into(), "so they never match"),
         ("rules: ['DOMAIN,b.example,a,force-remote-dns', 'MATCH,a']".into(), "an option"),

@@ -134,20 +134,26 @@ impl Bootstrap {
         addressed.cloned().chain([NameServer::System]).collect()
     }
 
-    /// As in mihomo, a node's name goes to `nameserver` unless there are servers just for nodes.
     async fn look_up_node(&self, name: String, socket: &SocketOptions) -> io::Result<Vec<IpAddr>> {
+        let lists = self.node_servers(&name);
+        let start = |index: usize| Box::pin(self.look_up(&name, &lists[index], socket)) as _;
+        let found = race(lists.len(), HEAD_START, start).await;
+        Ok(found.ok_or(io::ErrorKind::NotFound)??.1)
+    }
+
+    /// The lists of servers to ask in turn. As in mihomo, a node's name goes to `nameserver` unless
+    /// there are servers just for nodes.
+    fn node_servers(&self, name: &str) -> Vec<Vec<NameServer>> {
         let (config, rule_set) = (self.config.lock().clone(), self.router.rule_set());
-        let own = rule_set.node_servers(&name).unwrap_or(&config.for_nodes);
+        let own = rule_set.node_servers(name).unwrap_or(&config.for_nodes);
         if !own.is_empty() {
-            return self.look_up(&name, own, socket).await;
+            return vec![own.to_vec()];
         }
         let mut lists = vec![&config.bootstrap[..]];
         if let Some(service) = config.service.as_ref().filter(|it| it.is_enhanced) {
-            lists.insert(0, rule_set.dns_servers(&name).unwrap_or(&service.general));
+            lists.insert(0, rule_set.dns_servers(name).unwrap_or(&service.general));
         }
-        let start = |index: usize| Box::pin(self.look_up(&name, lists[index], socket)) as _;
-        let found = race(lists.len(), HEAD_START, start).await;
-        Ok(found.ok_or(io::ErrorKind::NotFound)??.1)
+        lists.into_iter().map(<[NameServer]>::to_vec).collect()
     }
 
     /// With no `servers`, asks the system's resolver.
@@ -178,6 +184,27 @@ impl Bootstrap {
         both_families(name, ask).await
     }
 
+    async fn look_up_ech(
+        &self,
+        name: &str,
+        servers: &[NameServer],
+        socket: &SocketOptions,
+    ) -> io::Result<Vec<u8>> {
+        self.expect(name);
+        let question = Question::new(name, Rtype::HTTPS).ok_or(io::ErrorKind::InvalidInput)?;
+        let system = [NameServer::System];
+        let servers = if servers.is_empty() { &system } else { servers };
+        let options = AskOptions {
+            socket,
+            server_names: &ServerNames(self, socket),
+            outbounds: None,
+            device: Ipv4Addr::UNSPECIFIED.into(),
+        };
+        let asked = (self.upstreams).ask(&question, servers, &Target::Direct, options);
+        let list = asked.await.map_err(io::Error::other)?.0.ech_list();
+        list.ok_or_else(|| io::Error::other("no HTTPS record has one"))
+    }
+
     fn expect(&self, name: &str) {
         let mut expected = self.expected.lock();
         expected.retain(|_, since| since.elapsed() < RETURN_TIME);
@@ -186,6 +213,21 @@ impl Bootstrap {
 }
 
 impl Resolver for Bootstrap {
+    fn ech_list<'a>(
+        &'a self,
+        name: &'a str,
+        socket: &'a SocketOptions,
+    ) -> BoxFuture<'a, io::Result<Vec<u8>>> {
+        Box::pin(async move {
+            let name = name.trim_end_matches('.').to_ascii_lowercase();
+            let lists = self.node_servers(&name);
+            let start =
+                |index: usize| Box::pin(self.look_up_ech(&name, &lists[index], socket)) as _;
+            let found = race(lists.len(), HEAD_START, start).await;
+            Ok(found.ok_or(io::ErrorKind::NotFound)??.1)
+        })
+    }
+
     fn resolve<'a>(
         &'a self,
         host: &'a str,

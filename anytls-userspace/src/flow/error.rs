@@ -132,13 +132,13 @@ impl From<tls::Error> for Error {
         match error {
             tls::Error::Certificate(cause) => Self::Certificate(cause),
             tls::Error::Clock(state) => Self::Clock(state),
-            tls::Error::Protocol(cause) => Self::Broken(cause),
+            tls::Error::EchRefused | tls::Error::Protocol(_) => Self::Handshake(error.to_string()),
         }
     }
 }
 
 impl From<rustls::Error> for Error {
     fn from(error: rustls::Error) -> Self {
-        tls::Error::from(error).into()
+        Self::Broken(error.to_string())
     }
 }

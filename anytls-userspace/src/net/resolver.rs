@@ -15,6 +15,15 @@ pub trait Resolver: Send + Sync + 'static {
         host: &'a str,
         socket: &'a SocketOptions,
     ) -> BoxFuture<'a, io::Result<Vec<IpAddr>>>;
+
+    /// The `ECHConfigList` in a name's HTTPS record, which the system's resolver cannot ask for.
+    fn ech_list<'a>(
+        &'a self,
+        _name: &'a str,
+        _socket: &'a SocketOptions,
+    ) -> BoxFuture<'a, io::Result<Vec<u8>>> {
+        Box::pin(async { Err(io::ErrorKind::Unsupported.into()) })
+    }
 }
 
 /// Finds the addresses of a destination that is reached without a proxy.

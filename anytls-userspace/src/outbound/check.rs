@@ -92,7 +92,8 @@ impl Checks {
         node: &Arc<NodeExit>,
         trial: &Trial,
     ) -> Result<Duration, String> {
-        let heartbeat = examine(node.node.clone(), self.exits.addresses.clone(), drop);
+        let (resolver, remembered) = (self.exits.addresses.clone(), node.remembered.clone());
+        let heartbeat = examine(node.node.clone(), resolver, remembered, drop);
         let (message, error) = match timeout(trial.limit, heartbeat).await {
             Ok(Ok(round_trip)) => {
                 node.health.lock().answer(Instant::now(), round_trip);
@@ -102,7 +103,7 @@ impl Checks {
                 let Some(page) = &trial.page else {
                     return Ok(round_trip);
                 };
-                let outcome = self.load_page(Some(&node.node), page, trial.limit).await;
+                let outcome = self.load_page(Some(node), page, trial.limit).await;
                 if outcome.is_ok() || trial.counts {
                     node.health
                         .lock()
@@ -124,7 +125,7 @@ impl Checks {
     /// second try gets what is left of `limit`.
     async fn load_page(
         self: &Arc<Self>,
-        node: Option<&Arc<Node>>,
+        node: Option<&NodeExit>,
         page: &Page,
         limit: Duration,
     ) -> Result<Duration, String> {
@@ -158,14 +159,15 @@ impl Checks {
     }
 
     /// A stream on a pool of its own, which ends with it and which the counters do not see.
-    fn lone_stream(&self, node: &Node, url: &Url) -> Stream {
-        let mut node = node.clone();
+    fn lone_stream(&self, exit: &NodeExit, url: &Url) -> Stream {
+        let mut node = Node::clone(&exit.node);
         node.pool.min_idle = Some(0);
         let (node, counters) = (Arc::new(node), Arc::new(Counters::default()));
         let connector = TlsConnector::new(
             node.clone(),
             self.exits.addresses.clone(),
             counters.buffered_bytes.clone(),
+            exit.remembered.clone(),
         );
         let pool = Pool::new(node, Arc::new(connector), counters);
         let to = url.address.clone();

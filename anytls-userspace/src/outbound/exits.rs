@@ -49,9 +49,11 @@ impl Exits {
     pub fn new(counters: Arc<Counters>, resolver: Arc<dyn Resolver>, state_file: PathBuf) -> Self {
         let endpoints_changed = Arc::<Notify>::default();
         let addresses = Arc::new(NodeAddresses::new(resolver, endpoints_changed.clone()));
-        let (remembering, budget) = (addresses.clone(), counters.buffered_bytes.clone());
-        let connect =
-            move |node| Arc::new(TlsConnector::new(node, remembering.clone(), budget.clone())) as _;
+        let (resolver, budget) = (addresses.clone(), counters.buffered_bytes.clone());
+        let connect = move |node, remembered| {
+            let (resolver, budget) = (resolver.clone(), budget.clone());
+            Arc::new(TlsConnector::new(node, resolver, budget, remembered)) as _
+        };
         let context = Context::default();
         context.selections.restore(state_file);
         Self {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::health::Health;
 use super::ipv6::Ipv6Record;
 use super::pools::Pools;
-use crate::anytls::{NodeReport, Pool};
+use crate::anytls::{NodeReport, Pool, Remembered};
 use crate::config::Node;
 
 /// A node outlives reloads and updates, with its pool and its health, for as long as it is the same.
@@ -17,6 +17,7 @@ pub struct NodeExit {
     pub node: Arc<Node>,
     pub health: Mutex<Health>,
     pub(super) ipv6: Mutex<Ipv6Record>,
+    pub remembered: Arc<Remembered>,
     slot: Mutex<PoolSlot>,
 }
 
@@ -52,6 +53,7 @@ impl NodeExit {
             node,
             health: Mutex::default(),
             ipv6: Mutex::default(),
+            remembered: Arc::default(),
             slot: Mutex::new(PoolSlot::Unused),
         }
     }
@@ -63,7 +65,7 @@ impl NodeExit {
             PoolSlot::Live(pool) => Some(pool.clone()),
             PoolSlot::Retired => None,
             PoolSlot::Unused => {
-                let pool = pools.open(self.node.clone());
+                let pool = pools.open(self.node.clone(), self.remembered.clone());
                 if let Some(round_trip) = self.health.lock().round_trip {
                     pool.expect_round_trip(round_trip);
                 }

@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
-use crate::anytls::{Connector, Pool};
+use crate::anytls::{Connector, Pool, Remembered};
 use crate::config::Node;
 use crate::stats::Counters;
 
@@ -18,7 +18,7 @@ const DRAIN_LIMIT: Duration = Duration::from_hours(1);
 /// Past this many draining pools, the oldest is closed.
 const MAX_DRAINING: usize = 64;
 
-pub type Connect = Box<dyn Fn(Arc<Node>) -> Arc<dyn Connector> + Send + Sync>;
+pub type Connect = Box<dyn Fn(Arc<Node>, Arc<Remembered>) -> Arc<dyn Connector> + Send + Sync>;
 
 pub struct Pools {
     connect: Connect,
@@ -40,9 +40,9 @@ impl Pools {
         }
     }
 
-    pub fn open(&self, node: Arc<Node>) -> Arc<Pool> {
+    pub fn open(&self, node: Arc<Node>, remembered: Arc<Remembered>) -> Arc<Pool> {
         self.changed.notify_one();
-        let connector = (self.connect)(node.clone());
+        let connector = (self.connect)(node.clone(), remembered);
         Arc::new(Pool::new(node, connector, self.counters.clone()))
     }
 
@@ -105,13 +105,16 @@ mod tests {
     async fn retired_pools_are_bounded_in_number_and_in_time() {
         let counters = Arc::<Counters>::default();
         let pools = Pools::new(
-            Box::new(|_| Arc::<Server>::default()),
+            Box::new(|_, _| Arc::<Server>::default()),
             counters.clone(),
             Arc::default(),
         );
         let mut clients = Vec::new();
         for _ in 0..=MAX_DRAINING {
-            let pool = pools.open(Arc::new(node("old", PoolOptions::default())));
+            let pool = pools.open(
+                Arc::new(node("old", PoolOptions::default())),
+                Arc::default(),
+            );
             let mut client = Client::open(pool.clone(), port::ECHO, Patience::Full);
             client.echo(b"ping").await;
             pools.drain(pool);

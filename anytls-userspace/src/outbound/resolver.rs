@@ -71,6 +71,14 @@ impl NodeAddresses {
 }
 
 impl Resolver for NodeAddresses {
+    fn ech_list<'a>(
+        &'a self,
+        name: &'a str,
+        socket: &'a SocketOptions,
+    ) -> BoxFuture<'a, io::Result<Vec<u8>>> {
+        self.resolver.ech_list(name, socket)
+    }
+
     fn resolve<'a>(
         &'a self,
         host: &'a str,

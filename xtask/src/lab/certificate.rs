@@ -105,5 +105,8 @@ pub(super) fn client_config(roots: RootCertStore) -> Arc<ClientConfig> {
 
 #[expect(deprecated, reason = "the lab needs no post-quantum key exchange")]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    let mut provider = rustls::crypto::ring::default_provider();
+    // Given the choice, a rustls server asks for a second hello with P-384, as Go's do not.
+    provider.kx_groups = vec![rustls::crypto::ring::kx_group::X25519];
+    Arc::new(provider)
 }

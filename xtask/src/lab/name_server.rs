@@ -16,6 +16,7 @@ use super::{Dual, Host, Lab, ORIGIN, RESOLVER, Route, patience};
 pub const NAME_SERVER_NAME: &str = "dns.lab.example";
 const A: u8 = 1;
 const AAAA: u8 = 28;
+const HTTPS: u8 = 65;
 
 /// Serves UDP and TCP on port 53, TLS on 853 and HTTPS on 8443. Names stand for `ORIGIN`.
 #[derive(Clone)]
@@ -24,6 +25,7 @@ pub struct NameServer(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     hosts: HashMap<String, Dual>,
+    https_records: HashMap<String, Vec<u8>>,
     delay: Duration,
     heard: Vec<Heard>,
 }
@@ -62,6 +64,13 @@ impl Lab {
 impl NameServer {
     pub fn set(&self, name: &str, address: Dual) {
         self.state().hosts.insert(name.into(), address);
+    }
+
+    /// Gives `name` an HTTPS record with this `ECHConfigList`.
+    pub fn set_ech(&self, name: &str, list: &[u8]) {
+        let length = u8::try_from(list.len()).expect("a short list");
+        let record = [b"\0\x01\0\0\x01\0\x03\x02h2\0\x05\0", &[length][..], list].concat();
+        self.state().https_records.insert(name.into(), record);
     }
 
     /// Holds back every answer for this long.
@@ -154,6 +163,7 @@ impl NameServer {
             at += 1 + length;
         }
         let (name, kind, route) = (labels.join("."), query[at + 2], Route::of(peer));
+        let https_record = self.state().https_records.get(&name).cloned();
         let (address, delay) = {
             let mut state = self.state();
             let address = state.hosts.get(&name).copied().unwrap_or(ORIGIN);
@@ -168,6 +178,7 @@ impl NameServer {
         let data = match (kind, address.v4, address.v6) {
             (A, IpAddr::V4(ip), _) => ip.octets().to_vec(),
             (AAAA, _, IpAddr::V6(ip)) => ip.octets().to_vec(),
+            (HTTPS, ..) => https_record.unwrap_or_default(),
             _ => Vec::new(),
         };
         let mut answer = query[..at + 5].to_vec();

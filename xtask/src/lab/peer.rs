@@ -32,6 +32,11 @@ pub struct PeerGateway {
 
 impl Lab {
     pub fn peer_server(&self, peer: Peer) -> PeerServer {
+        self.peer_server_with(peer, |_| {})
+    }
+
+    /// Like [`Self::peer_server`], after `adjust` has changed each listener's settings.
+    pub fn peer_server_with(&self, peer: Peer, adjust: impl Fn(&mut Value)) -> PeerServer {
         let address = self.next_server_address();
         let dir = self.dir().join(format!("server-{}", address.v4));
         let identity = self.ca.issue(&[NODE_NAME]);
@@ -41,7 +46,7 @@ impl Lab {
             .and_then(|()| fs::write(&key, identity.key_pem()))
             .expect("a writable lab folder");
 
-        let config = peer.server_config(address, &certificate, &key);
+        let config = peer.server_config(address, &certificate, &key, adjust);
         let host = self.internet.clone();
         let start = move || {
             let process = peer.start(&host, &dir, &config);
@@ -105,7 +110,13 @@ impl Peer {
         }
     }
 
-    fn server_config(self, address: Dual, certificate: &Path, key: &Path) -> Value {
+    fn server_config(
+        self,
+        address: Dual,
+        certificate: &Path,
+        key: &Path,
+        adjust: impl Fn(&mut Value),
+    ) -> Value {
         let listeners = address.into_iter().map(|address| match self {
             Self::SingBox => json!({
                 "type": "anytls", "listen": address, "listen_port": NODE_PORT,
@@ -117,7 +128,8 @@ impl Peer {
                 "users": {"lab": PASSWORD}, "certificate": certificate, "private-key": key,
             }),
         });
-        let listeners: Vec<Value> = listeners.collect();
+        let mut listeners: Vec<Value> = listeners.collect();
+        listeners.iter_mut().for_each(adjust);
         match self {
             Self::SingBox => json!({
                 "log": {"level": "error"},

@@ -23,6 +23,7 @@ pub const PROGRAMS: &[(&str, &str)] = &[
     ("nsenter", "util-linux"),
     ("setpriv", "util-linux"),
     ("curl", "curl"),
+    ("openssl", "openssl"),
     ("script", "bsdutils"),
     ("dnsmasq", "dnsmasq-base"),
     ("dig", "bind9-dnsutils"),

@@ -26,9 +26,13 @@ struct State {
 impl Lab {
     /// Its certificate is for `name`, which no name server knows until a test says so.
     pub fn website(&self, name: &str, address: Dual) -> Website {
+        self.website_with(self.ca.issue(&[name]).server_config(), address)
+    }
+
+    pub fn website_with(&self, tls: rustls::ServerConfig, address: Dual) -> Website {
         let state = Arc::default();
         let site = Website { address, state };
-        let tls = TlsAcceptor::from(Arc::new(self.ca.issue(&[name]).server_config()));
+        let tls = TlsAcceptor::from(Arc::new(tls));
         for ip in address {
             for (port, tls) in [(80, None), (443, Some(tls.clone()))] {
                 let listener = self.internet.listen((ip, port));
@@ -100,8 +104,10 @@ impl Website {
             (None, "generate_204") => ("204 No Content", Arc::default()),
             (None, _) => ("404 Not Found", Arc::default()),
         };
+        let is_page = file.rsplit('.').next() == Some("html");
+        let kind = if is_page { "html" } else { "plain" };
         let head = format!(
-            "HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {}\r\n\
+            "HTTP/1.1 {status}\r\nContent-Type: text/{kind}\r\nContent-Length: {}\r\n\
              Cache-Control: no-store\r\nConnection: close\r\n\r\n",
             body.len()
         );

@@ -8,6 +8,7 @@ mod cold_start;
 mod controller;
 mod counters;
 mod demo;
+mod disguise;
 mod dns;
 mod dnsmasq;
 mod doctor;

@@ -1,5 +1,7 @@
 //! What a server sees of a node's settings: TLS, identity and padding.
 
+use std::io::{Read, Write};
+
 use serde_json::json;
 use xtask::lab::*;
 
@@ -65,7 +67,7 @@ fn skipping_verification_works_and_warns() {
     let (lab, _server, gateway) = tunnel_with(|node| {
         node.without("ca-file")
             .set("skip-cert-verify", true)
-            .set("client-fingerprint", "chrome")
+            .set("client-fingerprint", "safari")
     });
     lab.lan.echo(ORIGIN.v4).unwrap();
     assert!(gateway.wait_log("skip-cert-verify").contains("WARN"));
@@ -112,6 +114,56 @@ fn a_pushed_padding_scheme_shapes_that_nodes_later_sessions() {
 
     lab.lan.echo(ORIGIN_B.v4).unwrap();
     assert_eq!(used_session(&other).record_sizes[0], 34 + 30);
+}
+
+#[test]
+fn a_first_payloads_records_lie_within_the_scheme_as_mihomos_do() {
+    let lab = Lab::new();
+    let mut hello = payload::client_hello("example.org");
+    hello.resize(1800, 0);
+    let exchange = || {
+        let mut stream = lab.lan.connect((ORIGIN.v4, Service::Echo.port())).unwrap();
+        stream.write_all(&hello).unwrap();
+        stream.read_exact(&mut [0; 1800]).unwrap();
+        stream
+    };
+    let check = |server: &Server, flows: usize| {
+        let mut sessions = server.sessions();
+        sessions.retain(|session| session.streams > 0);
+        assert_eq!(sessions.len(), flows);
+        for sizes in sessions.into_iter().map(|it| it.record_sizes) {
+            // Line 1 stays under 400. A record that would end within 7 bytes of its size is left so.
+            let first = sizes.iter().position(|size| *size >= 400).unwrap();
+            assert!(first >= 2 && sizes[first] < 500, "{sizes:?}");
+            let (rest, fits) = (&sizes[first + 1..], |size| (493..1000).contains(size));
+            assert!(rest.len() >= 2 && rest.iter().all(fits), "{sizes:?}");
+        }
+    };
+
+    let server = lab.server();
+    let mihomo = lab.peer_gateway(Peer::Mihomo, &server.node());
+    let flow = exchange();
+    check(&server, 1);
+    drop((flow, mihomo));
+
+    let server = lab.server();
+    let gateway = lab.gateway_to(server.node());
+    let _on_a_new_session = exchange();
+    wait_until("a spare", || gateway.stat("idle_sessions") > 0);
+    let _on_a_spare = exchange();
+    check(&server, 2);
+}
+
+#[test]
+fn health_checks_use_the_scheme_that_the_server_sent() {
+    let (_lab, server, gateway) = tunnel();
+    server.set(|it| it.padding = "stop=2\n0=77-77\n1=900-900".to_owned());
+    for _ in 0..2 {
+        gateway.cli(&["nodes", "test", "node"]).unwrap();
+    }
+    let sessions = server.sessions();
+    assert_eq!(sessions[0].record_sizes[0], 34 + 30);
+    assert_eq!(sessions.last().unwrap().record_sizes[..2], [34 + 77, 900]);
 }
 
 #[test]

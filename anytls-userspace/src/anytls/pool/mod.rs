@@ -59,7 +59,7 @@ pub enum Patience {
 impl Pool {
     pub fn new(node: Arc<Node>, connector: Arc<dyn Connector>, counters: Arc<Counters>) -> Self {
         let counted = counters.pools.hold(1);
-        let server = Arc::new(ServerInfo::new(node, counters));
+        let server = Arc::new(ServerInfo::new(node, counters, connector.remembered()));
         Self {
             driver: Arc::new(Driver::new(server, connector)),
             _counted: counted,

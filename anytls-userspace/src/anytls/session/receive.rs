@@ -122,7 +122,7 @@ impl Session<'_> {
             }
             Command::UpdatePaddingScheme => {
                 if let Some(scheme) = Scheme::parse(payload) {
-                    self.server.learned.lock().scheme = Arc::new(scheme);
+                    *self.server.remembered.scheme.lock() = Some(Arc::new(scheme));
                 }
             }
             Command::Alert if !payload.is_empty() => {

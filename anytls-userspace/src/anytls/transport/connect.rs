@@ -1,27 +1,28 @@
 //! Dialling a node: resolve, connect, TLS handshake, each within its own limit.
 
-use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustls::ClientConfig;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::interface::{Connector, Path, SocketId, Transport};
 use super::tls::TlsTransport;
+use crate::anytls::remembered::Remembered;
 use crate::config::Node;
 use crate::flow::Error;
 use crate::net::dial::{self, DialError, in_order};
 use crate::net::socket::BudgetedStream;
-use crate::net::tls::client_config;
+use crate::net::tls::{self, Client, Concessions, EchSource, Failure};
 use crate::net::{BoxFuture, Resolver, socket};
 use crate::stats::Gauge;
 
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Short enough for the last list to serve a dial that DNS has failed.
+const ECH_LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -30,16 +31,23 @@ pub struct TlsConnector {
     resolver: Arc<dyn Resolver>,
     budget: Gauge,
     /// Built by the first dial, so that an unused node costs nothing. Holds resumption tickets.
-    tls: OnceCell<Arc<ClientConfig>>,
+    client: Mutex<Option<Arc<Client>>>,
+    remembered: Arc<Remembered>,
 }
 
 impl TlsConnector {
-    pub fn new(node: Arc<Node>, resolver: Arc<dyn Resolver>, budget: Gauge) -> Self {
+    pub fn new(
+        node: Arc<Node>,
+        resolver: Arc<dyn Resolver>,
+        budget: Gauge,
+        remembered: Arc<Remembered>,
+    ) -> Self {
         Self {
             node,
             resolver,
             budget,
-            tls: OnceCell::new(),
+            client: Mutex::default(),
+            remembered,
         }
     }
 
@@ -61,6 +69,8 @@ impl TlsConnector {
                 "it has no address of the wanted family".into(),
             ));
         }
+        // So that a node with no ECH config is not left with a connection that says nothing.
+        self.ech_list().await?;
         Ok(found
             .into_iter()
             .map(|ip| SocketAddr::new(ip, self.node.port))
@@ -85,41 +95,66 @@ impl TlsConnector {
         })
     }
 
+    /// Connects again, three times at most, if the server cannot take a browser's hello.
     pub(in crate::anytls) async fn handshake(
         &self,
-        stream: BudgetedStream,
+        mut stream: BudgetedStream,
     ) -> Result<Box<dyn Transport>, Error> {
-        let name = self.node.tls.server_name.clone();
-        let mut transport = Box::new(TlsTransport::new(
-            stream,
-            self.tls_config().await?,
-            name,
-            &self.budget,
-        )?);
-        match timeout(
-            HANDSHAKE_TIMEOUT,
-            poll_fn(|cx| transport.poll_handshake(cx)),
-        )
-        .await
+        let (address, usual) = (stream.peer_addr()?, self.remembered.concessions());
+        let mut concessions = usual;
+        let secured = loop {
+            let client = self.client(concessions).await?;
+            let outcome = timeout(HANDSHAKE_TIMEOUT, client.handshake(&mut stream)).await;
+            let Failure { error, retry } = match outcome.map_err(|_| Error::HandshakeTimeout)? {
+                Ok(secured) => break secured,
+                Err(failure) => failure,
+            };
+            // A stale list can also show as a certificate for the config's public name.
+            self.remembered.expire_ech_list().await;
+            concessions = retry.ok_or(error)?;
+            stream = self.race(&[address]).await?;
+        };
+        if concessions != usual
+            && self.remembered.concede(concessions)
+            && let Some(notice) = concessions.describe()
         {
-            Ok(Ok(())) => Ok(transport),
-            Ok(Err(Error::Broken(cause))) => Err(Error::Handshake(cause)),
-            Ok(Err(Error::Closed)) => Err(Error::Handshake("the server hung up".into())),
-            Ok(Err(error)) => Err(error),
-            Err(_) => Err(Error::HandshakeTimeout),
+            tracing::warn!("node {}: {notice}", self.node.name);
         }
+        Ok(Box::new(TlsTransport::new(stream, secured, &self.budget)?))
     }
 
-    async fn tls_config(&self) -> Result<Arc<ClientConfig>, Error> {
-        let build = || async {
-            // It may have to read the system's CA certificates.
-            let node = self.node.clone();
-            spawn_blocking(move || client_config(&node.tls))
-                .await
-                .map_err(io::Error::other)?
-                .map_err(Error::from)
+    async fn client(&self, concessions: Concessions) -> Result<Arc<Client>, Error> {
+        let ech_list = self.ech_list().await?;
+        let mut kept = self.client.lock().await;
+        let fits = |it: &Arc<Client>| it.concessions == concessions && it.ech_list == ech_list;
+        if let Some(client) = kept.clone().filter(fits) {
+            return Ok(client);
+        }
+        let node = self.node.clone();
+        let build = move || Client::new(&node.tls, node.browser, ech_list, concessions);
+        let client = spawn_blocking(build).await.map_err(io::Error::other)??;
+        Ok(kept.insert(Arc::new(client)).clone())
+    }
+
+    async fn ech_list(&self) -> Result<Option<Arc<[u8]>>, Error> {
+        let name = match &self.node.ech {
+            None => return Ok(None),
+            Some(EchSource::List(list)) => return Ok(Some(list.clone())),
+            Some(EchSource::Dns(Some(name))) => name.into(),
+            Some(EchSource::Dns(None)) => self.node.tls.server_name.to_str(),
         };
-        self.tls.get_or_try_init(build).await.cloned()
+        // Dials queue for the lookup, so the limit counts from before the wait.
+        let asked = self.resolver.ech_list(&name, &self.node.socket);
+        let asked = timeout(ECH_LOOKUP_TIMEOUT, asked);
+        let look_up = async {
+            let found = asked.await.unwrap_or_else(|late| Err(late.into()));
+            let list = found.map_err(|cause| {
+                Error::Resolve(format!("no ECH config was found for {name}: {cause}"))
+            })?;
+            tls::check_ech_list(&list)?;
+            Ok(list)
+        };
+        self.remembered.ech_list(look_up).await.map(Some)
     }
 }
 
@@ -129,6 +164,10 @@ impl Connector for TlsConnector {
             let stream = self.race(&self.resolve().await?).await?;
             self.handshake(stream).await
         })
+    }
+
+    fn remembered(&self) -> Arc<Remembered> {
+        self.remembered.clone()
     }
 
     fn check_path(&self, id: &SocketId) -> Path {

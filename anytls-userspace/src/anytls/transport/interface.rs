@@ -1,9 +1,11 @@
 //! What a pool and a session need of a connection.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use crate::anytls::remembered::Remembered;
 use crate::flow::Error;
 use crate::net::BoxFuture;
 
@@ -13,6 +15,11 @@ pub trait Connector: Send + Sync + 'static {
 
     /// Whether a connection is still on the path that a new one would take.
     fn check_path(&self, socket: &SocketId) -> Path;
+
+    /// What is known of the server from before, and is kept for after.
+    fn remembered(&self) -> Arc<Remembered> {
+        Arc::default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,13 +4,10 @@
 use std::io;
 use std::ops::RangeInclusive;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use rustls::ClientConfig;
 use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
-use rustls::pki_types::ServerName;
 use rustls::unbuffered::{ConnectionState, EncryptError, WriteTraffic};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -19,13 +16,12 @@ use super::interface::{Delivery, SocketId, Transport};
 use crate::flow::Error;
 use crate::flow::buffer::{self, Spill};
 use crate::net::socket::{self, BudgetedStream};
+use crate::net::tls::{MAX_UNFINISHED, Secured};
 use crate::stats::Gauge;
 
 /// Records are read this far into the buffer, so that the plaintext gathered at its front never
 /// catches up with them.
 const MAX_RECORD_PLAINTEXT: usize = 16 * 1024;
-/// The largest handshake message that rustls takes, and one more record.
-const MAX_UNFINISHED: usize = 84 * 1024;
 /// Seconds of silence before a TCP keepalive. Middleboxes are known to forget a connection after
 /// 30 s, and the kernel's timer may be 2 s late.
 const KEEPALIVE_AFTER: RangeInclusive<u64> = 24..=26;
@@ -52,46 +48,25 @@ struct Wire {
 }
 
 impl TlsTransport {
-    pub fn new(
-        stream: BudgetedStream,
-        config: Arc<ClientConfig>,
-        name: ServerName<'static>,
-        budget: &Gauge,
-    ) -> Result<Self, Error> {
+    pub fn new(stream: BudgetedStream, secured: Secured, budget: &Gauge) -> Result<Self, Error> {
         let after = Duration::from_secs(fastrand::u64(KEEPALIVE_AFTER));
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE.with_time(after))?;
+        let mut unfinished = Spill::new(budget);
+        unfinished.push(&secured.unfinished);
         Ok(Self {
             id: SocketId {
                 local: stream.local_addr()?,
                 remote: stream.peer_addr()?,
                 cookie: SockRef::from(&stream).cookie()?,
             },
-            tls: UnbufferedClientConnection::new(config, name)?,
+            tls: secured.tls,
             wire: Wire {
                 stream,
                 unsent: Spill::new(budget),
                 written: 0,
             },
-            unfinished: Spill::new(budget),
+            unfinished,
             end: None,
-        })
-    }
-
-    pub fn poll_handshake(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        buffer::with_plain(|scratch| {
-            let mut received = 0;
-            loop {
-                // No server speaks before the authentication, so there is no plaintext to keep.
-                self.process(scratch, received);
-                if let Some(end) = self.end.take() {
-                    return Poll::Ready(Err(end));
-                }
-                ready!(self.poll_flush(cx))?;
-                if !self.tls.is_handshaking() {
-                    return Poll::Ready(Ok(()));
-                }
-                received = ready!(self.poll_records(cx, scratch, MAX_RECORD_PLAINTEXT))?;
-            }
         })
     }
 
@@ -294,17 +269,18 @@ impl Drop for TlsTransport {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use std::sync::Arc;
 
-    use rustls::pki_types::PrivateKeyDer;
+    use rustls::pki_types::{PrivateKeyDer, ServerName};
     use rustls::{ServerConfig, ServerConnection};
 
     use super::*;
-    use crate::net::tls::{TlsOptions, Trust, client_config};
+    use crate::net::tls::{Client, Concessions, TlsOptions, Trust, client_config};
 
-    /// A transport and its server, past their handshake. No byte goes through the socket.
+    /// A transport and its server, past their handshake. No later byte goes through the socket.
     async fn pair() -> (TlsTransport, ServerConnection) {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let stream = socket::connect(
+        let mut stream = socket::connect(
             listener.local_addr().unwrap(),
             &socket::SocketOptions::default(),
         )
@@ -312,7 +288,7 @@ mod tests {
         .unwrap();
         let server_name = ServerName::try_from("node.test").unwrap();
         let options = TlsOptions {
-            server_name: server_name.clone(),
+            server_name,
             alpn: Vec::new(),
             trust: Trust::Anything,
         };
@@ -326,18 +302,19 @@ mod tests {
             .with_single_cert(vec![identity.cert.der().clone()], key);
         let mut server = ServerConnection::new(Arc::new(server.unwrap())).unwrap();
         server.set_buffer_limit(None);
-        let mut client = TlsTransport::new(stream, config, server_name, &Gauge::default()).unwrap();
-        while server.is_handshaking() {
-            feed(&mut client, &[]);
-            for piece in records(&mut server).chunks(100) {
-                feed(&mut client, piece);
+        let serving = std::thread::spawn(move || {
+            let (mut socket, _) = listener.accept().unwrap();
+            while server.is_handshaking() {
+                socket.write_all(&records(&mut server)).unwrap();
+                server.read_tls(&mut socket).unwrap();
+                server.process_new_packets().unwrap();
             }
-            assert_eq!(client.end, None);
-            server.read_tls(&mut client.wire.unsent.bytes()).unwrap();
-            client.wire.unsent.clear();
-            server.process_new_packets().unwrap();
-        }
-        (client, server)
+            server
+        });
+        let client = Client::new(&options, None, None, Concessions::default()).unwrap();
+        let secured = client.handshake(&mut stream).await.unwrap();
+        let transport = TlsTransport::new(stream, secured, &Gauge::default());
+        (transport.unwrap(), serving.join().unwrap())
     }
 
     fn records(server: &mut ServerConnection) -> Vec<u8> {

@@ -2,16 +2,19 @@
 
 use std::num::NonZeroU32;
 
+use super::disguise;
 use super::node::PoolOptions;
 use crate::config::reader::{Error, Table, Value};
 use crate::net::IpVersion;
 use crate::net::socket::SocketOptions;
+use crate::net::tls::Browser;
 
 const MAX_SESSIONS: usize = 16_384;
 
 /// Settings that the top level gives every node and that each node may override.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeDefaults {
+    pub browser: Option<Browser>,
     pub client_metadata: String,
     pub ip_version: IpVersion,
     pub pool: PoolOptions,
@@ -21,6 +24,7 @@ pub struct NodeDefaults {
 impl Default for NodeDefaults {
     fn default() -> Self {
         Self {
+            browser: None,
             client_metadata: concat!("anytls-gateway/", env!("CARGO_PKG_VERSION")).into(),
             ip_version: IpVersion::default(),
             pool: PoolOptions::default(),
@@ -33,6 +37,7 @@ impl NodeDefaults {
     /// These settings with the keys of `table` applied.
     pub fn overridden(&self, table: &mut Table<'_>) -> Result<Self, Error> {
         let mut new = self.clone();
+        new.read_browser(table, "client-fingerprint")?;
         if let Some(text) = table.read("client-metadata", client_metadata)? {
             new.client_metadata = text.into();
         }
@@ -69,6 +74,14 @@ impl NodeDefaults {
             pool.reuse = !disable;
         }
         Ok(new)
+    }
+
+    pub fn read_browser(&mut self, table: &mut Table<'_>, key: &'static str) -> Result<(), Error> {
+        let name = table.read(key, Value::text)?;
+        if let Some(name) = name.filter(|name| !name.trim().is_empty()) {
+            self.browser = disguise::browser(name);
+        }
+        Ok(())
     }
 }
 

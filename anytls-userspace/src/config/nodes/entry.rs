@@ -7,10 +7,10 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 
 use super::defaults::NodeDefaults;
-use super::link;
 use super::node::{Node, Secret};
+use super::{disguise, link};
 use crate::config::reader::{self, Error, Rank, Table, Value, Warning, Warnings, quote};
-use crate::net::tls::{TlsOptions, Trust};
+use crate::net::tls::{EchSource, TlsOptions, Trust};
 use crate::text;
 
 /// Reads nodes from the user's file or from a subscription.
@@ -58,12 +58,14 @@ impl NodeReader<'_> {
         let sni = filled(&mut table, "sni").or(filled(&mut table, "servername"));
         let sni = sni.map(host).transpose();
         let trust = self.trust(&mut table);
+        let ech = self.ech(&mut table, trust.as_ref().ok());
         let errors = [
             server.as_ref().err(),
             port.as_ref().err(),
             password.as_ref().err(),
             sni.as_ref().err(),
             trust.as_ref().err(),
+            ech.as_ref().err(),
         ];
         for error in errors.into_iter().flatten() {
             table.note(error.clone())?;
@@ -72,7 +74,7 @@ impl NodeReader<'_> {
         let settings = self.defaults.overridden(&mut table)?;
         let alpn = table.read("alpn", alpn)?.unwrap_or_default();
         note_ignored(&mut table, self.warnings)?;
-        if matches!(self.origin, Origin::Local(_)) {
+        if self.is_local() {
             table.finish()?;
         }
         let (server, port, password) = (server?, port?, password?);
@@ -94,19 +96,46 @@ impl NodeReader<'_> {
             client_metadata: settings.client_metadata,
             ip_version: settings.ip_version,
             tls,
+            browser: settings.browser,
+            ech: ech?,
             pool: settings.pool,
             socket: settings.socket,
         })
     }
 
+    fn is_local(&self) -> bool {
+        matches!(self.origin, Origin::Local(_))
+    }
+
+    fn ech(
+        &self,
+        table: &mut Table<'_>,
+        trust: Option<&Trust>,
+    ) -> Result<Option<EchSource>, Error> {
+        let Some(value) = filled(table, "ech-opts") else {
+            return Ok(None);
+        };
+        let source = disguise::ech(value, self.is_local())?;
+        if source.is_some() && matches!(trust, Some(Trust::Reality(_))) {
+            return Err(value.error("a REALITY node cannot use ECH"));
+        }
+        Ok(source)
+    }
+
     fn trust(&self, table: &mut Table<'_>) -> Result<Trust, Error> {
         let skip = table.read("skip-cert-verify", Value::boolean)? == Some(true);
-        match (filled(table, "fingerprint"), filled(table, "ca-file")) {
+        let named = (filled(table, "fingerprint"), filled(table, "ca-file"));
+        if let Some(value) = filled(table, "reality-opts")
+            && let Some(key) = disguise::reality(value, self.is_local())?
+        {
+            return Ok(Trust::Reality(key.into()));
+        }
+        match named {
             (Some(_), Some(file)) => Err(file
                 .error("`fingerprint` already says which certificate to accept")
                 .fix("remove one of the two")),
             // Providers pair a pin with `skip-cert-verify`, and the pin is what they mean.
-            (Some(value), None) => pin(value).map(Trust::Pin),
+            (Some(value), None) => pin(value),
             (None, _) if skip => Ok(Trust::Anything),
             (None, Some(file)) => match self.origin {
                 Origin::Local(folder) => roots(file, folder),
@@ -131,11 +160,7 @@ pub fn unverified(subject: &str) -> Warning {
 
 /// Keys of a node or of an `override` that we have no use for.
 pub fn note_ignored(table: &mut Table<'_>, warnings: &mut Warnings) -> Result<(), Error> {
-    if let Some(value) = filled(table, "client-fingerprint")
-        && !value.word()?.eq_ignore_ascii_case("none")
-    {
-        warnings.lacking("client-fingerprint", "TLS imitates no browser");
-    }
+    disguise::check_browser(table, "client-fingerprint", warnings)?;
     for key in ["tfo", "mptcp"] {
         if table.read(key, Value::boolean)? == Some(true) {
             warnings.lacking(key, "nodes are reached over ordinary TCP");
@@ -156,8 +181,6 @@ fn refuse_unsupported(table: &mut Table<'_>) -> Result<(), Error> {
         return Err(error.fix("only `anytls` is").unsupported());
     }
     for (key, feature) in [
-        ("reality-opts", "REALITY"),
-        ("ech-opts", "Encrypted Client Hello"),
         ("shadow-tls-opts", "ShadowTLS"),
         ("restls-opts", "Restls"),
         ("jls-opts", "JLS"),
@@ -225,17 +248,13 @@ fn alpn(value: Value<'_>) -> Result<Vec<String>, Error> {
     Ok(protocols)
 }
 
-pub fn pin(value: Value<'_>) -> Result<[u8; 32], Error> {
-    let digits = value.word()?.chars().filter(|c| !matches!(c, ':' | ' '));
-    let digits: Option<Vec<u8>> = digits.map(|c| c.to_digit(16)?.try_into().ok()).collect();
-    match digits {
-        Some(digits) if digits.len() == 64 => Ok(std::array::from_fn(|index| {
-            (digits[2 * index] << 4) | digits[2 * index + 1]
-        })),
-        _ => Err(value
+pub fn pin(value: Value<'_>) -> Result<Trust, Error> {
+    let pins = disguise::pins(value.word()?).ok_or_else(|| {
+        value
             .error("expected the certificate's SHA-256, as 64 hexadecimal digits")
-            .fix("a browser's name belongs in `client-fingerprint`")),
-    }
+            .fix("a browser's name belongs in `client-fingerprint`")
+    })?;
+    Ok(Trust::Pin(pins.into()))
 }
 
 pub fn roots(value: Value<'_>, folder: &Path) -> Result<Trust, Error> {

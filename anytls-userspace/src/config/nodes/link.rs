@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 
+use super::disguise;
 use crate::config::reader::{Document, Error};
 use crate::net::UrlParts;
 
@@ -46,7 +47,13 @@ pub fn to_document(link: &str) -> Result<Document, Error> {
         if value.is_empty() {
             continue;
         }
-        let Some(key) = translate(&name.to_ascii_lowercase(), &value.to_ascii_lowercase())? else {
+        let name = name.to_ascii_lowercase();
+        if let Some(keys) = translate_section(&name, &value) {
+            pairs.retain(|(known, _)| keys.iter().all(|(key, _)| key != known));
+            pairs.extend(keys.into_iter().map(|(key, value)| (key, value.into())));
+            continue;
+        }
+        let Some(key) = translate(&name, &value.to_ascii_lowercase())? else {
             continue;
         };
         match pairs.iter_mut().find(|(known, _)| *known == key) {
@@ -56,8 +63,34 @@ pub fn to_document(link: &str) -> Result<Document, Error> {
             None => pairs.push((key, value)),
         }
     }
+    // Panels leave a short id behind on nodes that no longer use REALITY.
+    if !(pairs.iter())
+        .any(|(key, _)| matches!(*key, "reality-opts.enable" | "reality-opts.public-key"))
+    {
+        pairs.retain(|(key, _)| *key != "reality-opts.short-id");
+    }
     let pairs = pairs.iter().map(|(key, value)| (*key, value.as_ref()));
     Ok(Document::from_pairs(pairs))
+}
+
+/// The keys for a parameter that switches REALITY or ECH on or off.
+fn translate_section(name: &str, value: &str) -> Option<Vec<(&'static str, String)>> {
+    let switch = |key: &'static str, is_on: bool| (key, is_on.to_string());
+    let ech = switch("ech-opts.enable", true);
+    Some(match (name, &*value.to_ascii_lowercase()) {
+        ("security", "reality") => vec![switch("reality-opts.enable", true)],
+        ("security", "tls") => vec![switch("reality-opts.enable", false)],
+        ("ech", "0" | "false" | "none") => Vec::new(),
+        ("ech", "1" | "true") => vec![ech],
+        // Xray's form: a name to look up, if it is not the node's, and a DNS server. We ask our own.
+        ("ech", _) if value.contains("://") => {
+            let name = value.split_once('+').map(|(name, _)| name);
+            let name = name.filter(|name| !name.contains('/')).unwrap_or_default();
+            vec![ech, ("ech-opts.query-server-name", name.into())]
+        }
+        ("ech", _) => vec![ech, ("ech-opts.config", value.into())],
+        _ => return None,
+    })
 }
 
 /// The key that a parameter sets. Links carry many that mean nothing to AnyTLS.
@@ -68,12 +101,18 @@ fn translate(name: &str, value: &str) -> Result<Option<&'static str>, Error> {
         ("insecure" | "allowinsecure" | "skipcertverify", _) => "skip-cert-verify",
         ("alpn", _) => "alpn",
         ("udp", _) => "udp",
-        ("fp", _) => "client-fingerprint",
-        ("hpkp", _) => "fingerprint",
+        ("hpkp" | "pcs" | "pinsha256" | "pinnedpeercertsha256", _) => "fingerprint",
+        // Either name is used for both.
+        ("fp" | "fingerprint", _) if disguise::pins(value).is_some() => "fingerprint",
+        ("fingerprint", _) if value != "none" && disguise::browser(value).is_none() => {
+            "fingerprint"
+        }
+        ("fp" | "fingerprint" | "clientfingerprint", _) => "client-fingerprint",
+        ("pbk" | "publickey", _) => "reality-opts.public-key",
+        ("sid" | "shortid", _) => "reality-opts.short-id",
         ("idlesessioncheckinterval", _) => "idle-session-check-interval",
         ("idlesessiontimeout", _) => "idle-session-timeout",
         ("minidlesession", _) => "min-idle-session",
-        ("security", "reality") | ("pbk", _) => return unsupported("REALITY"),
         ("type", "tcp" | "raw" | "none") | ("headertype", "none") => return Ok(None),
         ("type" | "headertype", _) => return unsupported("a transport other than plain TCP"),
         _ => return Ok(None),

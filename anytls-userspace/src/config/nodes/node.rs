@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::net::IpVersion;
 use crate::net::socket::SocketOptions;
-use crate::net::tls::TlsOptions;
+use crate::net::tls::{Browser, EchSource, TlsOptions};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Node {
@@ -20,6 +20,9 @@ pub struct Node {
     pub client_metadata: String,
     pub ip_version: IpVersion,
     pub tls: TlsOptions,
+    /// Whose TLS hello to send.
+    pub browser: Option<Browser>,
+    pub ech: Option<EchSource>,
     pub pool: PoolOptions,
     pub socket: SocketOptions,
 }

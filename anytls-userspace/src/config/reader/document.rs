@@ -53,16 +53,37 @@ pub(super) enum Kind {
 }
 
 impl Document {
-    /// A flat table, so that settings from another syntax can share a section's reader.
+    /// A table, so that settings from another syntax can share a section's reader. The key `a.b`
+    /// stands for `b` in a table under `a`.
     pub fn from_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        let split = |(key, value): (&'a str, &'a str)| match key.split_once('.') {
+            Some((section, key)) => (Some(section), key, value),
+            None => (None, key, value),
+        };
+        let mut pairs: Vec<_> = pairs.into_iter().map(split).collect();
+        pairs.sort_by_key(|pair| pair.0);
         let mut document = Self::default();
         document.push(Kind::Table);
-        for text in pairs.into_iter().flat_map(<[&str; 2]>::from) {
-            let index = document.push(Kind::Scalar);
-            document.set_text(index, text);
+        for pairs in pairs.chunk_by(|a, b| a.0 == b.0) {
+            let section = pairs[0].0.map(|name| {
+                document.push_scalar(name);
+                document.push(Kind::Table)
+            });
+            for (_, key, value) in pairs {
+                document.push_scalar(key);
+                document.push_scalar(value);
+            }
+            if let Some(section) = section {
+                document.close(section);
+            }
         }
         document.close(0);
         document
+    }
+
+    fn push_scalar(&mut self, text: &str) {
+        let index = self.push(Kind::Scalar);
+        self.set_text(index, text);
     }
 
     pub fn root(&self) -> Value<'_> {

@@ -42,7 +42,7 @@ impl Overrides {
         let settings = settings.map(|(key, value)| Ok((key.into(), value.text()?.into())));
         let settings = settings.collect::<Result<_, Error>>()?;
 
-        let pin = table.read("fingerprint", entry::pin)?.map(Trust::Pin);
+        let pin = table.read("fingerprint", entry::pin)?;
         let overrides = Self {
             settings,
             needs_dialer: names_dialer(&mut table),
@@ -86,6 +86,7 @@ impl Overrides {
         let renames: Vec<_> = renames.collect();
         for node in nodes {
             let own = NodeDefaults {
+                browser: node.browser,
                 client_metadata: node.client_metadata.clone(),
                 ip_version: node.ip_version,
                 pool: node.pool,
@@ -97,6 +98,7 @@ impl Overrides {
                 .table()
                 .and_then(|mut table| own.overridden(&mut table));
             NodeDefaults {
+                browser: node.browser,
                 client_metadata: node.client_metadata,
                 ip_version: node.ip_version,
                 pool: node.pool,
@@ -108,7 +110,9 @@ impl Overrides {
                 node.tls.server_name = sni.clone();
             }
             node.tls.trust = match (&self.trust, self.skip_verify, &node.tls.trust) {
-                (Some(trust), ..) | (_, _, trust @ Trust::Pin(_)) => trust.clone(),
+                (.., trust @ Trust::Reality(_))
+                | (Some(trust), ..)
+                | (_, _, trust @ Trust::Pin(_)) => trust.clone(),
                 (_, Some(true), _) => Trust::Anything,
                 (_, Some(false), Trust::Anything) => Trust::SystemRoots,
                 (.., trust) => trust.clone(),

@@ -32,6 +32,13 @@ const KEYS: [(&str, &str); 16] = [
     ("/tls/client_certificate_path", "certificate"),
 ];
 
+const SECTIONS: [(&str, &str); 4] = [
+    ("/tls/reality/public_key", "reality-opts.public-key"),
+    ("/tls/reality/short_id", "reality-opts.short-id"),
+    ("/tls/ech/config", "ech-opts.config"),
+    ("/tls/ech/query_server_name", "ech-opts.query-server-name"),
+];
+
 #[derive(Deserialize)]
 struct File {
     outbounds: Vec<Outbound>,
@@ -85,8 +92,7 @@ impl From<Value> for Outbound {
 fn translate(entry: &Value) -> Result<Document, Error> {
     let is_on = |path| text(entry, path, ",").is_some_and(|value| value != "false");
     for (path, feature) in [
-        ("/tls/reality/enabled", "REALITY"),
-        ("/tls/ech/enabled", "Encrypted Client Hello"),
+        ("/tls/ech/config_path", "an ECH config in a file"),
         ("/tls/disable_sni", "`disable_sni`"),
         ("/tls/certificate_public_key_sha256", "a pinned public key"),
     ] {
@@ -100,7 +106,18 @@ fn translate(entry: &Value) -> Result<Document, Error> {
         .collect();
     pairs.dedup_by_key(|(key, _)| *key);
     if is_on("/tls/utls/enabled") {
-        pairs.push(("client-fingerprint", "chrome".into()));
+        let name = text(entry, "/tls/utls/fingerprint", ",");
+        pairs.push(("client-fingerprint", name.unwrap_or("chrome".into())));
+    }
+    for (path, key) in SECTIONS {
+        pairs.extend(text(entry, path, "\n").map(|value| (key, value)));
+    }
+    // Unlike mihomo's sections, these are off unless they say otherwise.
+    for (path, key) in [
+        ("/tls/reality/enabled", "reality-opts.enable"),
+        ("/tls/ech/enabled", "ech-opts.enable"),
+    ] {
+        pairs.push((key, is_on(path).to_string()));
     }
     if entry["network"] == "tcp" {
         pairs.push(("udp", "false".into()));

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use super::collector::{MAX_NAME, MAX_NODES, MAX_SPARES, too_many_entries};
 use super::*;
 use crate::config::{self, Error, NodeDefaults};
-use crate::net::tls::Trust;
+use crate::net::tls::{Browser, EchSource, RealityKey, Trust};
 
 const LINKS: &str = include_str!("samples/links.txt");
 const CLASH: &str = include_str!("samples/clash.yaml");
@@ -217,4 +217,130 @@ fn damaged_lists_never_panic() {
         refused += usize::from(parse(bytes).is_err());
     }
     assert!((30..300).contains(&refused), "{refused}");
+}
+
+fn from_link(query: &str) -> Result<config::Node, Error> {
+    let file = format!("mixed-port: 1\nproxies: ['anytls://p@h.example:1?{query}#a']");
+    Ok(config::Node::clone(
+        &config::parse(&file, Path::new(""))?.config.nodes[0],
+    ))
+}
+
+/// The same node from a link, from mihomo's keys and from sing-box's.
+fn in_each_format(query: &str, keys: &str, tls: &str) -> config::Node {
+    let clash = format!(
+        "proxies: [{{name: a, type: anytls, server: h.example, port: 1, password: p, {keys}}}]"
+    );
+    let sing_box = format!(
+        r#"{{"outbounds": [{{"type": "anytls", "tag": "a", "server": "h.example", "server_port": 1,
+            "password": "p", "tls": {{"enabled": true, {tls}}}}}]}}"#
+    );
+    let node = from_link(query).unwrap();
+    for text in [clash, sing_box] {
+        assert_eq!(*parse(&text).unwrap().nodes[0], node, "{text}");
+    }
+    node
+}
+
+#[test]
+fn every_format_has_browsers_reality_and_ech() {
+    let key = BASE64_URL_SAFE_NO_PAD.encode([0xfb; 32]);
+    let node = in_each_format(
+        &format!("sid=0012&security=reality&fp=firefox&pbk={key}&insecure=1"),
+        &format!(
+            "client-fingerprint: Firefox, reality-opts: {{public-key: '{key}', short-id: 0012}}"
+        ),
+        &format!(
+            r#""utls": {{"enabled": true, "fingerprint": "firefox"}},
+            "reality": {{"enabled": true, "public_key": "{key}", "short_id": "0012"}}"#
+        ),
+    );
+    let expected = RealityKey {
+        public_key: [0xfb; 32],
+        short_id: [0, 0x12, 0, 0, 0, 0, 0, 0],
+    };
+    assert_eq!(node.tls.trust, Trust::Reality(expected.into()));
+    assert_eq!(node.browser, Some(Browser::Firefox));
+
+    let list = [
+        b"\0\x36\xfe\x0d\0\x32\0\0\x20\0\x20",
+        &[0xfb; 32][..],
+        b"\0\x04\0\x01\0\x01\0\x03a.b\0\0",
+    ]
+    .concat();
+    let text = BASE64_STANDARD.encode(&list);
+    let node = in_each_format(
+        &format!("ech={text}"),
+        &format!("ech-opts: {{enable: true, config: '{text}'}}"),
+        &format!(
+            r#""ech": {{"enabled": true,
+                "config": ["-----BEGIN ECH CONFIGS-----", "{text}", "-----END ECH CONFIGS-----"]}}"#
+        ),
+    );
+    assert_eq!(node.ech, Some(EchSource::List(list.into())));
+
+    let node = in_each_format(
+        "ech=keys.example%2Bhttps://dns.example/dns-query",
+        "ech-opts: {enable: true, config: '', query-server-name: keys.example}",
+        r#""ech": {"enabled": true, "query_server_name": "keys.example"}"#,
+    );
+    assert_eq!(node.ech, Some(EchSource::Dns(Some("keys.example".into()))));
+
+    let plain = in_each_format(
+        "sid=12&ech=0&fp=none",
+        "ech-opts: {enable: false}, reality-opts: {public-key: '', short-id: ''}",
+        r#""reality": {"short_id": "12"}, "utls": {"enabled": false, "fingerprint": "chrome"}"#,
+    );
+    assert_eq!(plain, from_link("security=tls").unwrap());
+    assert_eq!((plain.browser, plain.ech), (None, None));
+
+    for (query, words) in [
+        (format!("pbk={key}&sid=123"), "even number"),
+        (format!("pbk={key}&sid={}", "12".repeat(9)), "16 at most"),
+        (format!("pbk={key}&ech=1"), "cannot use ECH"),
+        ("ech=AAAA".into(), "damaged"),
+    ] {
+        let message = from_link(&query).unwrap_err().to_string();
+        assert!(
+            message.contains(words) && !message.contains(&key),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_links_pin_counts_under_every_name_and_outranks_insecure() {
+    let (plain, colons) = ("ab".repeat(32), ["CD"; 32].join(":"));
+    for name in [
+        "hpkp",
+        "pcs",
+        "pinSHA256",
+        "pinned-peer-cert-sha256",
+        "fingerprint",
+        "fp",
+    ] {
+        let node = from_link(&format!("insecure=1&{name}={plain}~{colons}")).unwrap();
+        assert_eq!(node.tls.trust, Trust::Pin([[0xab; 32], [0xcd; 32]].into()));
+        assert!(name == "fp" || from_link(&format!("insecure=1&{name}=abcd")).is_err());
+    }
+    let node = from_link("fingerprint=chrome").unwrap();
+    assert_eq!(
+        (node.tls.trust, node.browser),
+        (Trust::SystemRoots, Some(Browser::Chrome))
+    );
+}
+
+#[test]
+fn an_override_sets_the_browser_but_leaves_reality_alone() {
+    let key = BASE64_URL_SAFE_NO_PAD.encode([1; 32]);
+    let link = format!("anytls://p@h.example?fp=chrome&pbk={key}");
+    for trust in [
+        "skip-cert-verify: true".into(),
+        format!("fingerprint: {}", "ab".repeat(32)),
+    ] {
+        let keys = format!("override: {{client-fingerprint: firefox, {trust}}}");
+        let node = &prepared(&keys, &link).unwrap().nodes[0];
+        assert_eq!(node.browser, Some(Browser::Firefox));
+        assert!(matches!(node.tls.trust, Trust::Reality(_)));
+    }
 }

@@ -111,6 +111,13 @@ impl Answer {
         Self::or_failure(question, self.header(), &[answers, authority, Vec::new()])
     }
 
+    /// That of the most preferred HTTPS record that has one.
+    pub fn ech_list(&self) -> Option<Vec<u8>> {
+        let [answers, ..] = sections(&self.wire)?;
+        let (_, list) = answers.iter().filter_map(Record::ech_list).min()?;
+        Some(list.to_vec())
+    }
+
     /// The memory that it holds.
     pub fn size(&self) -> usize {
         let aliases: usize = self

@@ -14,6 +14,7 @@ const POINTER: u16 = 0xc000;
 /// Keys of the parameters in HTTPS and SVCB records.
 const MANDATORY: u16 = 0;
 const IPV4_HINT: u16 = 4;
+const ECH: u16 = 5;
 const IPV6_HINT: u16 = 6;
 
 /// Its names are as on the wire, with no pointers.
@@ -100,6 +101,13 @@ impl Record {
             }
             _ => {}
         }
+    }
+
+    /// An HTTPS record's priority, and its `ECHConfigList`.
+    pub(super) fn ech_list(&self) -> Option<([u8; 2], &[u8])> {
+        let (head, parameters) = parameters(&self.data).filter(|_| self.kind == Rtype::HTTPS)?;
+        let (_, list) = parameters.into_iter().find(|(key, _)| *key == ECH)?;
+        Some((*head.first_chunk()?, list))
     }
 
     /// What is left of it without any IPv6 address.

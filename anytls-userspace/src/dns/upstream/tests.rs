@@ -60,7 +60,10 @@ impl Server {
     fn new(kind: Kind) -> Self {
         let issued = rcgen::generate_simple_self_signed(["dns.test".to_owned()]).unwrap();
         let key = PrivateKeyDer::Pkcs8(issued.signing_key.serialize_der().into());
-        let builder = rustls::ServerConfig::builder_with_provider(Arc::new(tls::provider()));
+        let mut provider = tls::provider();
+        // Given the choice, a rustls server asks for a second hello with P-384.
+        provider.kx_groups.truncate(1);
+        let builder = rustls::ServerConfig::builder_with_provider(Arc::new(provider));
         let builder = builder.with_safe_default_protocol_versions().unwrap();
         let builder = builder.with_no_client_auth();
         let mut tls = (builder.with_single_cert(vec![issued.cert.der().clone()], key)).unwrap();

@@ -33,7 +33,8 @@ impl Home {
         for server in &servers {
             server.wire.lock().round_trip = round_trip;
         }
-        let connect = move |node: Arc<Node>| servers[usize::from(&*node.name != "a")].clone() as _;
+        let connect =
+            move |node: Arc<Node>, _| servers[usize::from(&*node.name != "a")].clone() as _;
         let (counters, resolver) = (Arc::<Counters>::default(), Arc::new(SystemResolver));
         let mut exits = Exits::new(counters.clone(), resolver.clone(), PathBuf::new());
         exits.pools = Pools::new(Box::new(connect), counters.clone(), Arc::default());

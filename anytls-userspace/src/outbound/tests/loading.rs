@@ -25,7 +25,7 @@ fn a_mihomo_file_loads_and_whatever_moves_traffic_is_named() {
         expected.map(|(name, target)| (name.into(), target))
     );
 
-    for lacking in ["`tun`", "`client-fingerprint`", "`🇺🇸 US ss`", "REALITY"] {
+    for lacking in ["`tun`", "`🇺🇸 US ss`", "ShadowTLS"] {
         assert!(
             warnings.concat().contains(lacking),
             "{lacking}: {warnings:#?}"

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::Reality;
 use crate::lab::{Dual, PASSWORD};
 
 /// The scheme that every client starts with.
@@ -15,6 +16,7 @@ pub struct Behaviour {
     /// Version 1 sends no ServerSettings, SYNACK or heartbeat echo.
     pub version: u8,
     pub password: String,
+    pub reality: Option<Reality>,
     /// Pushed to clients that announce another.
     pub padding: String,
     /// What new connections meet, in rotation.
@@ -56,6 +58,7 @@ impl Default for Behaviour {
         Self {
             version: 2,
             password: PASSWORD.to_owned(),
+            reality: None,
             padding: DEFAULT_PADDING.to_owned(),
             greetings: vec![Greeting::Serve],
             max_sessions: usize::MAX,

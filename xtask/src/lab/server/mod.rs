@@ -4,6 +4,7 @@
 //! session and next to no buffering, so a stream that takes no data stalls its whole session.
 
 mod behaviour;
+mod reality;
 mod session;
 mod stream;
 mod tap;
@@ -20,6 +21,7 @@ use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
 pub use self::behaviour::{Behaviour, DEFAULT_PADDING, Greeting, Refusal};
+pub use self::reality::Reality;
 use super::{Dual, Host, Identity, Lab, NODE_NAME, NODE_PORT, Node};
 
 /// Listens on both families. Origins see its flows come from [`Self::address`].

@@ -81,6 +81,11 @@ pub async fn serve(mut tap: Tap, context: Context) -> io::Result<()> {
 }
 
 async fn handshake(tap: Tap, context: &Context) -> io::Result<TlsStream<Tap>> {
+    let mut admitted = None;
+    if let Some(reality) = context.behaviour().reality {
+        let hello = tap.peek_hello().await?;
+        admitted = reality.admit(&hello, &context.shared.state().tls);
+    }
     let start = LazyConfigAcceptor::new(Acceptor::default(), tap).await?;
     let hello = start.client_hello();
     context.record(|it| {
@@ -90,7 +95,7 @@ async fn handshake(tap: Tap, context: &Context) -> io::Result<TlsStream<Tap>> {
             .map(|it| String::from_utf8_lossy(it).into())
             .collect();
     });
-    let config = Arc::clone(&context.shared.state().tls);
+    let config = admitted.map_or_else(|| Arc::clone(&context.shared.state().tls), Arc::new);
     let tls = start.into_stream(config).await?;
     let resumed = tls.get_ref().1.handshake_kind() == Some(HandshakeKind::Resumed);
     context.record(|it| it.resumed = resumed);

@@ -3,11 +3,13 @@
 use std::io;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::Context;
+use crate::lab::Hello;
 
 pub struct Tap {
     socket: TcpStream,
@@ -26,6 +28,19 @@ impl Tap {
             partial: Vec::new(),
             encrypted_records: 0,
         }
+    }
+
+    /// Waits for the client's hello, and leaves it to be read.
+    pub async fn peek_hello(&self) -> io::Result<Hello> {
+        let mut bytes = [0; 4096];
+        for _ in 0..500 {
+            let length = self.socket.peek(&mut bytes).await?;
+            if let Some(hello) = Hello::parse(&bytes[..length]) {
+                return Ok(hello);
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Err(io::ErrorKind::TimedOut.into())
     }
 
     fn note(&mut self, bytes: &[u8]) {

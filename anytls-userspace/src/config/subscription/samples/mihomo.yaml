@@ -25,7 +25,7 @@ proxies:
   - {name: 直连, type: direct, udp: true}
   - {name: 🇺🇸 US ss, type: ss, server: us.example, port: 8388, cipher: aes-128-gcm, password: hunter2}
   - {name: 🇭🇰 香港 1, type: anytls, server: hk1.example, port: 443, password: hunter2, client-fingerprint: chrome, udp: true}
-  - {name: 🇭🇰 香港 2, type: anytls, server: hk2.example, port: 443, password: hunter2, reality-opts: {public-key: x}}
+  - {name: 🇭🇰 香港 2, type: anytls, server: hk2.example, port: 443, password: hunter2, shadow-tls-opts: {version: 3}}
 
 proxy-providers:
   home:
