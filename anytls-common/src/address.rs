@@ -20,6 +20,13 @@ impl Address {
         }
     }
 
+    /// Equality without the call to `memcmp` that `==` may become.
+    #[inline]
+    pub const fn is(&self, other: &Self) -> bool {
+        let (a, b) = (&self.words, &other.words);
+        (a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2]) | (a[3] ^ b[3]) == 0
+    }
+
     #[inline]
     pub const fn is_v4(&self) -> bool {
         self.words[0] | self.words[1] == 0 && self.words[2] == Self::MAPPED

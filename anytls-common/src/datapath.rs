@@ -8,6 +8,13 @@ pub const MAX_LOCAL_PREFIXES: usize = 16_384;
 /// The most addresses and ports of nodes.
 pub const MAX_NODE_ENDPOINTS: usize = 8192;
 
+/// The most interfaces with addresses or routes that get programs.
+pub const MAX_ROUTED_INTERFACES: usize = 256;
+
+/// The `SO_PRIORITY` by which the programs know the daemon's own sockets. Unlike a mark, it has no
+/// say in routing, and its low bits choose the usual queue.
+pub const DAEMON_PRIORITY: u32 = 0xa715_0000;
+
 /// Slots of the socket map.
 pub mod slot {
     pub const TCP: u32 = 0;
@@ -39,6 +46,21 @@ pub mod locality {
     pub const DIRECT_BUT_FOR_DNS: u32 = 2;
     /// Never public, but on none of the host's networks: direct unless the address is fake.
     pub const PRIVATE: u32 = 3;
+    /// Never public, but a rule names it, so the rules decide.
+    pub const RULED: u32 = 4;
+
+    /// Whether the address is on one of the host's networks.
+    #[inline]
+    pub const fn is_own(locality: u32) -> bool {
+        locality < PRIVATE
+    }
+}
+
+/// The bits in the values of `anytls_routed`.
+pub mod role {
+    pub const LAN: u32 = 1;
+    /// A default route leads through it.
+    pub const UPLINK: u32 = 2;
 }
 
 #[repr(C)]
@@ -53,12 +75,27 @@ pub struct Settings {
     pub plain_redirect: u32,
 }
 
+/// The one value of `anytls_options`. [`Settings`] keeps its size, so that any release can read
+/// the version in another's.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    /// Nonzero to proxy only the flows that the firewall forwards.
+    pub obey_firewall: u32,
+    /// Nonzero to apply the rules to the router's own flows.
+    pub router: u32,
+    /// Nonzero if the daemon answers the router's own DNS queries.
+    pub router_dns: u32,
+    /// Until this tick a daemon is expected back, and what it would get is dropped.
+    pub restart_until: u32,
+}
+
 macro_rules! counters {
     ($($(#[$doc:meta])* $name:ident,)+) => {
         /// The one value of `anytls_datapath`, of which each CPU has a copy.
         #[repr(C)]
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-        #[cfg_attr(feature = "user", derive(serde::Serialize, serde::Deserialize))]
+        #[cfg_attr(feature = "user", derive(serde::Serialize, serde::Deserialize), serde(default))]
         pub struct Counters {
             $($(#[$doc])* pub $name: u64,)+
         }
@@ -101,6 +138,16 @@ counters! {
     dropped_malformed,
     /// Packets that the kernel could not rewrite, for want of memory.
     dropped_rewrite_failed,
+    /// First packets that were sent through the firewall.
+    firewall_checks,
+    /// Those of them that it forwarded unredirected.
+    firewall_passes,
+    /// The router's own flows that went to the daemon.
+    router_flows,
+    /// First packets that could not be checked against the firewall.
+    dropped_unchecked,
+    /// SYNs of a device that leaves too many handshakes unfinished.
+    dropped_syn_flood,
 }
 
-map_types!(Settings, Counters);
+map_types!(Settings, Options, Counters);

@@ -41,6 +41,9 @@ pub struct Hop {
 }
 
 impl Hop {
+    /// Set in `ifindex` if the client is the router itself, and sent through that interface.
+    pub const ROUTER: u32 = 1 << 31;
+
     pub fn client_mac(&self) -> Option<[u8; 6]> {
         let mac: [u8; 6] = core::array::from_fn(|i| self.macs[3 + i / 2].to_ne_bytes()[i % 2]);
         (mac != [0; 6]).then_some(mac)
@@ -56,6 +59,7 @@ pub struct Flow {
     pub seen: u32,
     /// The SYN's sequence number, which tells a retransmission from a new connection.
     pub initial_sequence: u32,
+    /// Zero for a direct flow, [`Flow::OPENING`], or else one.
     pub proxied: u8,
     pub client_finished: u8,
     pub remote_finished: u8,
@@ -63,6 +67,9 @@ pub struct Flow {
 }
 
 impl Flow {
+    /// A proxied connection whose client has sent only its SYN.
+    pub const OPENING: u8 = 2;
+
     /// Ticks since the last packet, which another CPU may have seen after `now`.
     #[inline]
     pub const fn idle(&self, now: u32) -> u32 {

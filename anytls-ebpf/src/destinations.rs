@@ -1,8 +1,8 @@
-//! The destinations that the rules have no say over: local ones, fake ones, and the nodes.
+//! The destinations that are set apart from the rules: local ones, fake ones, and the nodes.
 
 use anytls_common::address::{Address, Endpoint, TrieAddress};
 use anytls_common::datapath::{MAX_LOCAL_PREFIXES, MAX_NODE_ENDPOINTS, locality};
-use anytls_common::flow::FlowKey;
+use anytls_common::flow::{FlowKey, TCP};
 use anytls_common::rules::MAX_FAKE_PREFIXES;
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{HashMap, LpmTrie};
@@ -25,7 +25,7 @@ static NODE_ENDPOINTS: HashMap<Endpoint, u32, MAX_NODE_ENDPOINTS, ON_DEMAND> = H
 #[inline(always)]
 pub fn is_fake(address: &Address) -> bool {
     let key = key(address);
-    FAKE.get(&key).is_some() && LOCAL.get(&key).is_none_or(|it| *it == locality::PRIVATE)
+    FAKE.get(&key).is_some() && LOCAL.get(&key).is_none_or(|it| !locality::is_own(*it))
 }
 
 #[inline(always)]
@@ -33,12 +33,13 @@ pub fn is_local(address: &Address) -> bool {
     locality_of(address).is_some()
 }
 
-/// `None` for a public or a fake address.
+/// `None` for an address that is public, fake, or left to the rules.
 #[inline(always)]
 pub fn locality_of(address: &Address) -> Option<u32> {
     let key = key(address);
     let locality = *LOCAL.get(&key)?;
-    (locality != locality::PRIVATE || FAKE.get(&key).is_none()).then_some(locality)
+    let is_private = locality == locality::PRIVATE;
+    (locality::is_own(locality) || (is_private && FAKE.get(&key).is_none())).then_some(locality)
 }
 
 #[inline(always)]
@@ -47,7 +48,7 @@ pub fn is_node(key: &FlowKey) -> bool {
         address: key.remote,
         port: key.remote_port.into(),
     };
-    NODE_ENDPOINTS.get_ptr(endpoint).is_some()
+    key.protocol == TCP && NODE_ENDPOINTS.get_ptr(endpoint).is_some()
 }
 
 #[inline(always)]

@@ -2,7 +2,6 @@
 
 use anytls_common::address::Address;
 use anytls_common::flow::Hop;
-use anytls_common::rules::Verdict;
 use aya_ebpf::btf_maps::LruHashMap;
 use aya_ebpf::macros::btf_map;
 
@@ -22,6 +21,7 @@ struct DatagramKey {
 #[repr(C)]
 pub struct Datagram {
     pub hop: Hop,
+    /// A verdict's code, or the tag of a firewall check.
     pub verdict: u32,
     seen: u32,
 }
@@ -30,10 +30,10 @@ pub struct Datagram {
 static DATAGRAMS: LruHashMap<DatagramKey, Datagram, 1024> = LruHashMap::new();
 
 #[inline(always)]
-pub fn remember(first: &Packet, hop: &Hop, verdict: Verdict) {
+pub fn remember(first: &Packet, hop: &Hop, verdict: u32) {
     let datagram = Datagram {
         hop: *hop,
-        verdict: verdict as u32,
+        verdict,
         seen: now(),
     };
     let _ = DATAGRAMS.insert(key(first), datagram, 0);

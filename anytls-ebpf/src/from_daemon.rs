@@ -1,4 +1,4 @@
-//! The programs on the veth, which carry the daemon's packets to the LAN.
+//! The programs on the veth, which carry the daemon's packets to its clients.
 
 use anytls_common::datapath::{
     HELD_FRAGMENT_ROUNDS, HELD_FRAGMENT_TAG, HELD_FRAGMENT_TYPE, SOURCE_PORT_MARK,
@@ -8,9 +8,9 @@ use aya_ebpf::bindings::{BPF_F_INGRESS, BPF_F_MARK_MANGLED_0};
 use aya_ebpf::programs::TcContext;
 
 use crate::packet::{Direction, Packet, Part};
-use crate::skb::{self, DROP, ETHERNET, NEXT, field};
+use crate::skb::{self, DROP, ETHERNET, NEXT, field, set_field};
 use crate::state::{count, now};
-use crate::{devices, flows, fragments};
+use crate::{devices, flows, fragments, to_router};
 
 const PACKET_MULTICAST: u32 = 2;
 
@@ -73,6 +73,11 @@ fn reply(ctx: &TcContext) -> Option<i32> {
     }
     // The kernel strips this header again for a device that takes none.
     skb::store(ctx, 0, &skb::swapped(&hop.macs))?;
+    if hop.ifindex & Hop::ROUTER != 0 {
+        // As if from outside, so that connection tracking, NAT and the firewall know it for a reply.
+        set_field!(ctx, tc_index, to_router::FROM_DAEMON);
+        return Some(skb::redirect(hop.ifindex & !Hop::ROUTER, BPF_F_INGRESS));
+    }
     Some(skb::redirect(hop.ifindex, 0))
 }
 

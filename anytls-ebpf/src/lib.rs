@@ -14,10 +14,14 @@
 
 mod destinations;
 mod devices;
+mod firewall;
 mod flows;
 mod fragments;
 mod from_daemon;
 mod from_lan;
+mod from_router;
+mod handshakes;
+mod leaving;
 mod packet;
 mod published;
 mod reject;
@@ -25,7 +29,9 @@ mod rule_set;
 mod rules;
 mod skb;
 mod state;
+mod to_daemon;
 mod to_lan;
+mod to_router;
 
 use anytls_common::datapath::slot;
 use anytls_common::flow::TCP;
@@ -38,11 +44,13 @@ use crate::skb::{ETHERNET, RAW_IP};
 const AF_INET6: u32 = 10;
 
 #[classifier]
+#[inline(always)]
 fn anytls_in(ctx: TcContext) -> i32 {
     from_lan::handle::<ETHERNET>(&ctx)
 }
 
 #[classifier]
+#[inline(always)]
 fn anytls_in_ip(ctx: TcContext) -> i32 {
     from_lan::handle::<RAW_IP>(&ctx)
 }
@@ -57,6 +65,30 @@ fn anytls_out(ctx: TcContext) -> i32 {
 fn anytls_out_ip(ctx: TcContext) -> i32 {
     to_lan::observe::<RAW_IP>(&ctx);
     skb::NEXT
+}
+
+#[classifier]
+fn anytls_enter(ctx: TcContext) -> i32 {
+    to_router::observe::<ETHERNET>(&ctx);
+    skb::NEXT
+}
+
+#[classifier]
+fn anytls_enter_ip(ctx: TcContext) -> i32 {
+    to_router::observe::<RAW_IP>(&ctx);
+    skb::NEXT
+}
+
+#[classifier]
+#[inline(always)]
+fn anytls_leave(ctx: TcContext) -> i32 {
+    leaving::handle::<ETHERNET>(&ctx)
+}
+
+#[classifier]
+#[inline(always)]
+fn anytls_leave_ip(ctx: TcContext) -> i32 {
+    leaving::handle::<RAW_IP>(&ctx)
 }
 
 #[classifier]

@@ -15,6 +15,8 @@ const FRAGMENT: u32 = 44;
 /// A well-formed packet has at most five of the kinds that we walk.
 const MAX_EXTENSION_HEADERS: u32 = 6;
 
+pub const DNS_PORT: u16 = 53;
+
 pub const FIN: u32 = 0x01;
 pub const SYN: u32 = 0x02;
 pub const RST: u32 = 0x04;

@@ -1,21 +1,24 @@
 //! Turns a packet into the TCP reset or ICMP error that refuses it.
 
-use anytls_common::flow::TCP;
+use anytls_common::flow::{TCP, UDP};
+use anytls_common::rules::Verdict;
 use aya_ebpf::bindings::BPF_F_PSEUDO_HDR;
 use aya_ebpf::helpers::bpf_skb_change_tail;
 use aya_ebpf::programs::TcContext;
 
-use crate::packet::{ACK, ICMP, ICMPV6, Packet, RST};
+use crate::packet::{ACK, ICMP, ICMPV6, Packet, Part, RST};
 use crate::skb::{self, ETHERNET, IPV6, field};
 
 /// How much of a datagram an ICMP error quotes: its IP and UDP headers, with room for options.
 const QUOTED_WORDS: usize = 17;
 const QUOTED_BYTES: u32 = 68;
 const HOP_LIMIT: u32 = 64;
+const ECHO_REQUEST: u8 = 8;
+const ECHO_REQUEST_V6: u8 = 128;
 
-/// `LINK` is the length of the interface's link header.
+/// `LINK` is the length of the interface's link header, and `flags` are those of the redirect.
 #[inline(always)]
-pub fn answer<const LINK: u32>(ctx: &TcContext, packet: &Packet) -> Option<i32> {
+pub fn answer<const LINK: u32>(ctx: &TcContext, packet: &Packet, flags: u32) -> Option<i32> {
     let is_v6 = skb::frame_type(ctx) == IPV6;
     let transport = LINK + if is_v6 { 40 } else { 20 };
     let (protocol, length) = if packet.key.protocol == TCP {
@@ -44,7 +47,25 @@ pub fn answer<const LINK: u32>(ctx: &TcContext, packet: &Packet) -> Option<i32> 
     if LINK == ETHERNET {
         skb::store(ctx, 0, &skb::swapped(&skb::load(ctx, 0)?))?;
     }
-    Some(skb::redirect(field!(ctx, ifindex), 0))
+    Some(skb::redirect(field!(ctx, ifindex), flags))
+}
+
+/// For a packet to a fake address that no daemon will take. It must not leave through the WAN.
+#[inline(always)]
+pub fn of_fake(ctx: &TcContext, packet: &Packet) -> Verdict {
+    let deserves_answer = match packet.key.protocol {
+        _ if packet.part == Part::LaterFragment => false,
+        TCP => packet.tcp_flags & RST == 0,
+        UDP => true,
+        ICMP => skb::load(ctx, packet.transport) == Some(ECHO_REQUEST),
+        ICMPV6 => skb::load(ctx, packet.transport) == Some(ECHO_REQUEST_V6),
+        _ => false,
+    };
+    if deserves_answer {
+        Verdict::Reject
+    } else {
+        Verdict::Drop
+    }
 }
 
 /// Returns the length of what it wrote at `offset`.

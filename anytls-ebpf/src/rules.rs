@@ -8,6 +8,7 @@ use anytls_common::rules::{
 use aya_ebpf::btf_maps::{HashMap, PerCpuArray};
 use aya_ebpf::macros::btf_map;
 
+use crate::destinations::{is_fake, is_node};
 use crate::published::ON_DEMAND;
 use crate::rule_set::RuleSet;
 
@@ -24,7 +25,15 @@ static FIELDS: PerCpuArray<Fields, 1> = PerCpuArray::new();
 /// Runs once per flow, and never for a destination that is always direct.
 #[inline(always)]
 pub fn verdict(flow: &FlowKey, from: &Hop) -> Verdict {
-    Verdict::from_code(walk(flow, from).unwrap_or(Verdict::Proxy as u32))
+    if is_fake(&flow.remote) {
+        return Verdict::Proxy;
+    }
+    let verdict = Verdict::from_code(walk(flow, from).unwrap_or(Verdict::Proxy as u32));
+    // A site may share the node's address and port.
+    if verdict == Verdict::Proxy && is_node(flow) && NAMED.get_ptr(flow.remote).is_none() {
+        return Verdict::Direct;
+    }
+    verdict
 }
 
 #[inline(always)]

@@ -2,12 +2,14 @@
 
 use core::mem::MaybeUninit;
 
-use aya_ebpf::bindings::{__sk_buff, TC_ACT_SHOT, TC_ACT_UNSPEC};
+use aya_ebpf::bindings::{__sk_buff, TC_ACT_OK, TC_ACT_SHOT, TC_ACT_UNSPEC};
 use aya_ebpf::helpers::{bpf_redirect, bpf_skb_load_bytes};
 use aya_ebpf::programs::TcContext;
 
 /// Leaves the packet to the next TC program, and then to the kernel.
 pub const NEXT: i32 = TC_ACT_UNSPEC;
+/// Leaves the packet to the kernel, past any other TC program.
+pub const PASS: i32 = TC_ACT_OK;
 pub const DROP: i32 = TC_ACT_SHOT;
 
 /// Lengths of the link header.
@@ -27,6 +29,15 @@ macro_rules! field {
     };
 }
 pub(crate) use field;
+
+macro_rules! set_field {
+    ($ctx:expr, $name:ident, $value:expr) => {{
+        let value: u32 = $value;
+        // SAFETY: the kernel passes a valid context, and the verifier knows what may be written.
+        unsafe { (&raw mut (*$crate::skb::raw($ctx)).$name).write_volatile(value) }
+    }};
+}
+pub(crate) use set_field;
 
 #[inline(always)]
 pub fn raw(ctx: &TcContext) -> *mut __sk_buff {
@@ -80,6 +91,16 @@ pub fn store<T: Plain>(ctx: &TcContext, offset: u32, value: &T) -> Option<()> {
 pub fn redirect(ifindex: u32, flags: u32) -> i32 {
     // SAFETY: the helper takes no pointer.
     unsafe { bpf_redirect(ifindex, flags.into()) as i32 }
+}
+
+/// Zeros on an interface with no link header.
+#[inline(always)]
+pub fn macs<const LINK: u32>(ctx: &TcContext) -> [u16; 6] {
+    if LINK == ETHERNET {
+        load(ctx, 0).unwrap_or_default()
+    } else {
+        [0; 6]
+    }
 }
 
 /// The two MAC addresses of a frame that answers one with these.

@@ -1,6 +1,6 @@
 //! TC egress on a LAN interface: counts bytes, and notes UDP flows that are opened from outside.
 
-use anytls_common::flow::{Flow, TCP, UDP};
+use anytls_common::flow::{TCP, UDP};
 use aya_ebpf::programs::TcContext;
 
 use crate::packet::{Direction, Packet, Part};
@@ -28,14 +28,9 @@ pub fn observe<const LINK: u32>(ctx: &TcContext) -> Option<()> {
     if packet.key.protocol != UDP || packet.part == Part::LaterFragment {
         return None;
     }
-    let now = now();
-    if flows::refresh_udp(&packet.key, now).is_none() {
+    if flows::refresh_udp(&packet.key, now()).is_none() {
         count!(inbound_flows);
-        let direct = Flow {
-            seen: now,
-            ..Flow::default()
-        };
-        flows::open(&packet.key, &direct);
+        flows::open_direct(&packet.key);
     }
     Some(())
 }

@@ -1,7 +1,10 @@
-//! The log: one line for each event, on standard output. Writing it never holds up the relay.
+//! The log: one line for each event, on standard output or to syslog. Writing it never holds up
+//! the relay.
 
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock};
@@ -131,7 +134,15 @@ pub fn flush() {
 fn write_lines(messages: &Receiver<Message>) {
     let mut repeats = Repeats::default();
     // With no one reading the log, the gateway still has to work.
-    let mut print = |level: Level, text: &str| drop(writeln!(std::io::stdout(), "{level} {text}"));
+    let syslog = std::env::var_os("ANYTLS_GATEWAY_SYSLOG");
+    let mut print = |level: Level, text: &str| {
+        if syslog
+            .as_ref()
+            .is_none_or(|path| to_syslog(path.as_ref(), level, text).is_err())
+        {
+            let _ = writeln!(std::io::stdout(), "{level} {text}");
+        }
+    };
     loop {
         let message = match repeats.deadline() {
             Some(deadline) => {
@@ -155,6 +166,22 @@ fn write_lines(messages: &Receiver<Message>) {
             );
         }
     }
+}
+
+/// procd and systemd would give every line of the standard output the same level.
+fn to_syslog(socket: &Path, level: Level, text: &str) -> std::io::Result<()> {
+    const DAEMON: u8 = 3 << 3;
+    let severity = match level {
+        Level::ERROR => 3,
+        Level::WARN => 4,
+        Level::INFO => 6,
+        _ => 7,
+    };
+    let (priority, pid) = (DAEMON | severity, std::process::id());
+    let line = format!("<{priority}>anytls-gateway[{pid}]: {level} {text}");
+    UnixDatagram::unbound()?
+        .send_to(line.as_bytes(), socket)
+        .map(drop)
 }
 
 /// The warnings and errors that were printed lately, oldest first.

@@ -7,16 +7,21 @@
 lan:
   # Traffic that enters by these devices is proxied.
   interfaces: [br-lan]
+  # Proxy a flow only if the firewall would forward it, so that its blocks and zones hold.
+  firewall: obey
+  # Proxy the router's own traffic too, and answer dnsmasq's queries to the outside.
+  router: true
+
+# Devices still ask dnsmasq, so its blocklists, overrides and local names stay in force.
+dns:
+  enable: true
+  # Asked through the node, for proxied names.
+  nameserver: [tcp://1.1.1.1, tcp://8.8.8.8]
+  # The WAN's own servers, for names that rules send direct and for the nodes' names.
+  direct-nameserver: [system]
 
 # While the gateway is not running: direct (forward everything as usual) or block.
 on-failure: direct
-
-# Proxied names are looked up by the node, so a resolver that lies does no harm. Local names still
-# go to dnsmasq, and so does everything while the gateway is not running.
-dns:
-  enable: true
-  enhanced-mode: fake-ip
-  nameserver: [system]
 
 proxies:
   # Paste your provider's link:

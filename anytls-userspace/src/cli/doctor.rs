@@ -231,15 +231,15 @@ fn check_system(setup: &Result<Setup, crate::config::Error>) -> Vec<Check> {
     }];
     let config = setup.as_ref().ok().map(|setup| &setup.config);
     // A config that only opens a local port needs nothing of the kernel.
-    if let Some(interfaces) = config.map_or(Some(&[][..]), |config| {
-        Some(&config.lan.as_ref()?.interfaces)
-    }) {
-        checks.extend(datapath::probe(interfaces).into_iter().map(
-            |finding| match finding.result {
-                Ok(detail) => Check::passed(finding.subject, detail),
-                Err(Problem { cause, remedy }) => Check::failed(finding.subject, cause, remedy),
-            },
-        ));
+    if config.is_none_or(|config| config.lan.is_some()) {
+        checks.extend(
+            datapath::probe(config)
+                .into_iter()
+                .map(|finding| match finding.result {
+                    Ok(detail) => Check::passed(finding.subject, detail),
+                    Err(Problem { cause, remedy }) => Check::failed(finding.subject, cause, remedy),
+                }),
+        );
     }
     checks.push(
         if SystemTime::now() < SystemTime::UNIX_EPOCH + EARLIEST_TIME {

@@ -126,7 +126,10 @@ fn by_config(
     let first = config.lan.and_then(|lan| lan.interfaces.into_iter().next());
     question.interface = question.interface.or(first);
     let router = Router::new(rule_set);
-    let is_local = |to: SocketAddr| class::is_never_public(to.ip());
+    let ruled = config.rules.private_destinations();
+    let is_local = |to: SocketAddr| {
+        class::is_never_public(to.ip()) && !ruled.iter().any(|it| it.contains(&to.ip()))
+    };
     if router.explain(&question, is_local).needs_address {
         let addresses = question.name.clone().and_then(resolve);
         question.choose_address(addresses.unwrap_or_default());

@@ -11,6 +11,7 @@ use super::dns_policy::{DnsEffect, DnsPolicy, PolicyReader};
 use super::hosts::Hosts;
 use super::name_server::{NO_HTTP3, NameServer, ServerReader};
 use super::reader::{Error, Table, Value, Warnings};
+use super::rebind::{self, RebindProtection};
 use super::rule_providers::RuleProvider;
 use super::target::ExitNames;
 
@@ -36,6 +37,9 @@ pub struct DnsService {
     pub listen: Option<SocketAddr>,
     /// Whether the LAN's queries to the host's own port 53 are ours too.
     pub intercept_router: bool,
+    /// Whether the host's own queries to outside resolvers are ours too: `lan.router`.
+    pub serves_router: bool,
+    pub rebind_protection: Option<RebindProtection>,
     pub ipv6: bool,
     /// Whether clients are answered from `hosts`. The daemon's own lookups always are.
     pub use_hosts: bool,
@@ -199,6 +203,8 @@ fn service(
         fake_ip,
         listen: table.read("listen", listen)?.flatten(),
         intercept_router: switch(table, "intercept-router", is_enhanced)?,
+        serves_router: false,
+        rebind_protection: rebind::read(table.read("rebind-protection", Value::boolean)?),
         ipv6: switch(table, "ipv6", !is_enhanced)? && (top_ipv6 || !is_enhanced),
         use_hosts: switch(table, "use-hosts", true)?,
         use_system_hosts: switch(table, "use-system-hosts", is_enhanced)?,

@@ -1,19 +1,34 @@
 //! The `lan` section.
 
 use super::nodes::defaults::interface_name;
-use super::reader::{Error, Value};
+use super::reader::{Error, Table, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lan {
     pub interfaces: Vec<String>,
+    pub firewall: Firewall,
+    /// Whether the router's own traffic follows the rules too.
+    pub router: bool,
+}
+
+/// Whether a flow is proxied only if the router's firewall would forward it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Firewall {
+    Obey,
+    #[default]
+    Skip,
 }
 
 pub(super) const EXAMPLE: &str = "write `lan: {interfaces: [br-lan]}`, with your LAN's interface";
 const MAX_INTERFACES: usize = 64;
 
-pub(super) fn read(section: Value<'_>) -> Result<Lan, Error> {
+/// `has_tun` is whether the file has mihomo capture the host's traffic.
+pub(super) fn read(section: Value<'_>, has_tun: bool) -> Result<Lan, Error> {
     let mut table = section.table().map_err(|error| error.fix(EXAMPLE))?;
     let list = table.require("interfaces")?;
+    let choices = [("obey", Firewall::Obey), ("skip", Firewall::Skip)];
+    let firewall = table.read("firewall", |value| value.choice(&choices))?;
+    let router = table.read("router", Value::boolean)?;
     table.finish()?;
 
     let mut interfaces = Vec::new();
@@ -29,5 +44,19 @@ pub(super) fn read(section: Value<'_>) -> Result<Lan, Error> {
     if interfaces.is_empty() {
         return Err(list.error("names no interface").fix(EXAMPLE));
     }
-    Ok(Lan { interfaces })
+    Ok(Lan {
+        interfaces,
+        firewall: firewall.unwrap_or_default(),
+        router: router.unwrap_or(has_tun),
+    })
+}
+
+/// It leaves `tun` unread, since nothing else in it has a meaning here.
+pub(super) fn enables_tun(top: &Table<'_>) -> bool {
+    let tun = top.entries().find(|(name, _)| *name == "tun");
+    let tun = tun.and_then(|(_, value)| value.table().ok());
+    tun.is_some_and(|tun| {
+        tun.entries()
+            .any(|(name, value)| name == "enable" && matches!(value.boolean(), Ok(true)))
+    })
 }

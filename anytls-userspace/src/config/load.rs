@@ -38,6 +38,12 @@ pub struct Config {
     pub dashboard: Option<Download>,
 }
 
+impl Config {
+    pub fn serves_router(&self) -> bool {
+        self.lan.as_ref().is_some_and(|lan| lan.router)
+    }
+}
+
 pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
     ("silent", LevelFilter::OFF),
     ("error", LevelFilter::ERROR),
@@ -72,7 +78,8 @@ pub fn from_text(text: &str, base_dir: &Path, warnings: &mut Warnings) -> Result
 
 fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Config, Error> {
     let mut top = root.table()?;
-    let lan = top.read("lan", lan::read)?;
+    let has_tun = lan::enables_tun(&top);
+    let lan = top.read("lan", |section| lan::read(section, has_tun))?;
     let on_failure = top.read("on-failure", on_failure)?.unwrap_or_default();
     let log_level = top.read("log-level", |value| value.choice(&LOG_LEVELS))?;
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
@@ -100,7 +107,10 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
     let mut exits = exits.read(&defaults, base_dir, warnings)?;
     let mut rules = rules.read(&exits.names, lan.as_ref(), base_dir, warnings)?;
     exits.note_targets(rules.list.iter().map(|rule| &rule.target));
-    let dns = root.recover(dns.read(&exits.names, &rules.providers, warnings))?;
+    let mut dns = root.recover(dns.read(&exits.names, &rules.providers, warnings))?;
+    if let Some(service) = dns.as_mut().and_then(|dns| dns.service.as_mut()) {
+        service.serves_router = lan.as_ref().is_some_and(|lan| lan.router);
+    }
     if let Some(section) = sniffer {
         let is_enhanced = dns.as_ref().is_some_and(Dns::is_enhanced);
         let read = sniffer::read(section, is_enhanced, &rules.providers);

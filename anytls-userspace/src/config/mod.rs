@@ -22,6 +22,7 @@ mod name_server;
 mod nodes;
 mod proxy_providers;
 pub mod reader;
+mod rebind;
 mod regex;
 mod rule;
 mod rule_list;
@@ -43,7 +44,7 @@ pub use groups::{Balance, Group, Strategy};
 pub use health_check::{HealthCheck, Page};
 pub use hosts::Host;
 pub use keep_alive::KeepAlive;
-pub use lan::Lan;
+pub use lan::{Firewall, Lan};
 pub use load::{Config, LOG_LEVELS, OnFailure, load};
 #[cfg(test)]
 pub use load::{Loaded, from_text, parse};

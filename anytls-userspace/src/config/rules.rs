@@ -3,6 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use ipnet::IpNet;
+
+use super::condition::{Condition, End};
 use super::geodata::Geodata;
 use super::lan::Lan;
 use super::reader::{Error, Table, Value, Warnings};
@@ -10,6 +13,7 @@ use super::rule::{Mode, Rule};
 use super::rule_list::RuleReader;
 use super::rule_providers::{self, RuleProvider};
 use super::target::{ExitNames, GLOBAL, Target};
+use crate::net::class::may_be_behind_node;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
@@ -27,8 +31,35 @@ pub struct Rules {
 }
 
 impl Rules {
+    /// The private networks that `IP-CIDR` rules send anywhere but direct.
+    pub fn private_destinations(&self) -> Vec<IpNet> {
+        let rules = self
+            .list
+            .iter()
+            .filter(|rule| !matches!(rule.target, Target::Direct | Target::Pass(_)));
+        let mut prefixes = Vec::new();
+        for rule in rules.filter(|_| self.mode == Mode::Rule) {
+            add_destinations(&rule.condition, &mut prefixes);
+        }
+        prefixes.retain(|prefix| may_be_behind_node(*prefix));
+        prefixes
+    }
+
     pub fn provider(&self, name: &str) -> Option<&RuleProvider> {
         self.providers.iter().find(|it| &*it.name == name)
+    }
+}
+
+fn add_destinations(condition: &Condition, prefixes: &mut Vec<IpNet>) {
+    match condition {
+        Condition::Prefix(End::Destination, prefix) => prefixes.push(prefix.trunc()),
+        Condition::NoResolve(inner) => add_destinations(inner, prefixes),
+        Condition::All(parts) | Condition::Any(parts) => {
+            for part in parts {
+                add_destinations(part, prefixes);
+            }
+        }
+        _ => {}
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::time::timeout;
 
 use super::View;
+use crate::config::Network;
 use crate::route::{ExplainRequest, Explanation};
 
 impl View {
@@ -36,7 +37,9 @@ impl View {
                 .or(device.map(|device| device.interface.to_string()))
                 .or_else(first);
         }
-        let is_local = |to| datapath.is_some_and(|datapath| datapath.is_always_direct(to));
+        let may_be_node = question.network == Network::Tcp && question.name.is_none();
+        let is_local =
+            |to| datapath.is_some_and(|datapath| datapath.is_always_direct(to, may_be_node));
         let mut explanation = self.router.explain(&question, is_local);
 
         let groups = self.exits.overview().groups;

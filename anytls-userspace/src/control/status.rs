@@ -31,6 +31,9 @@ pub struct Status {
     #[serde(default)]
     pub memory: MemoryStatus,
     pub interfaces: Vec<Interface>,
+    /// Those that `lan.firewall: obey` and `lan.router` need programs on.
+    #[serde(default)]
+    pub routed_interfaces: Vec<Interface>,
     pub nodes: Vec<NodeStatus>,
     #[serde(default)]
     pub nodes_without_ipv6: Vec<String>,
@@ -100,6 +103,9 @@ impl View {
             mode: self.router.rule_set().mode(),
             open_flows: self.flows.count(),
             interfaces: datapath.map(Datapath::interfaces).unwrap_or_default(),
+            routed_interfaces: datapath
+                .map(Datapath::routed_interfaces)
+                .unwrap_or_default(),
             nodes: self.exits.reports().into_iter().map(Into::into).collect(),
             nodes_without_ipv6: without_ipv6.iter().map(ToString::to_string).collect(),
             fake_addresses,

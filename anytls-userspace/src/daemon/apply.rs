@@ -13,6 +13,7 @@ use tracing::{error, info, warn};
 
 use super::fetcher::Arrival;
 use super::gateway::Gateway;
+use super::last_good::Candidate;
 use super::remote::Remote;
 use super::setup::Setup;
 use crate::config::{Config, GeoKind};
@@ -66,6 +67,7 @@ impl Gateway {
     /// Returns the new config's warnings.
     pub async fn reload(&mut self) -> Outcome {
         let (path, rule_set) = (self.config_path.clone(), self.router.rule_set());
+        let candidate = Candidate::of(&path);
         let reloaded = async {
             let mut setup =
                 spawn_blocking(move || Setup::reload(&path, rule_set.lists())).await??;
@@ -76,6 +78,9 @@ impl Gateway {
         let outcome: Outcome = reloaded.await.map_err(refusal);
         match &outcome {
             Ok(warnings) => {
+                if self.datapath.is_some() {
+                    candidate.keep().await;
+                }
                 log_new(warnings, &[]);
                 info!("the config is reloaded");
             }

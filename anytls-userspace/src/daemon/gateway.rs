@@ -7,10 +7,11 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
+use super::exemptions::exempt_nodes;
 use super::fetcher::{Arrival, Fetcher};
 use super::names::NameKeeper;
 use super::refresher::Refresher;
@@ -30,8 +31,6 @@ use crate::stats::Counters;
 /// Beside the config file.
 const STATE_FILE: &str = "state.json";
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
-/// The shortest time between two updates of the nodes' addresses in the kernel.
-const EXEMPTION_PAUSE: Duration = Duration::from_millis(100);
 /// A group moves to another node, and a finding ends, with no event to tell of it.
 const IPV6_RECHECK: Duration = Duration::from_secs(1);
 
@@ -146,10 +145,12 @@ impl Gateway {
     /// Starts taking the LAN's flows and the command line's requests, and the background work.
     pub fn serve(&mut self, control_socket: UnixListener) -> Result<()> {
         if let (Some(datapath), Some(listeners)) = (&self.datapath, self.listeners.take()) {
-            datapath.set_node_endpoints(&self.exits.endpoints())?;
             self.inbound.serve_lan(listeners)?;
-            self.services
-                .spawn(exempt_nodes(self.exits.clone(), datapath.clone()));
+            self.services.spawn(exempt_nodes(
+                self.exits.clone(),
+                self.router.clone(),
+                datapath.clone(),
+            ));
             let counted = datapath.clone();
             self.services
                 .spawn(self.dns.clone().watch_coverage(move || {
@@ -177,7 +178,7 @@ impl Gateway {
         Ok(())
     }
 
-    pub async fn stop(mut self) {
+    pub async fn stop(mut self, is_restart: bool) {
         self.services.shutdown().await;
         self.refresher.keep(Vec::new());
         drop(self.dns_listener);
@@ -192,7 +193,7 @@ impl Gateway {
             warn!("some flows did not close in time");
         }
         if let Some(datapath) = &self.datapath {
-            datapath.stop().await;
+            datapath.stop(is_restart).await;
         }
         self.names.stop().await;
     }
@@ -211,19 +212,5 @@ async fn follow_ipv6(view: Arc<View>) {
             continue;
         }
         sleep(IPV6_RECHECK).await;
-    }
-}
-
-/// Keeps the nodes' own addresses direct, so that a device with a client of its own is not
-/// tunnelled twice.
-async fn exempt_nodes(exits: Arc<Exits>, datapath: Arc<Datapath>) {
-    loop {
-        exits.endpoints_changed().await;
-        let (exits, datapath) = (exits.clone(), datapath.clone());
-        let write = move || datapath.set_node_endpoints(&exits.endpoints());
-        if let Ok(Err(error)) = spawn_blocking(write).await {
-            warn!("cannot exempt the nodes' addresses from proxying: {error:#}");
-        }
-        sleep(EXEMPTION_PAUSE).await;
     }
 }

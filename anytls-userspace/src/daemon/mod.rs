@@ -2,8 +2,10 @@
 
 mod apply;
 mod dashboard;
+mod exemptions;
 mod fetcher;
 mod gateway;
+mod last_good;
 mod names;
 mod process;
 mod refresher;

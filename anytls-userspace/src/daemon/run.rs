@@ -8,15 +8,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
 use super::gateway::{Gateway, Inbox};
-use super::process;
-use super::setup::Setup;
+use super::{last_good, process};
 use crate::control::{self, InstanceLock};
-use crate::logging;
+use crate::{datapath, logging};
 
 /// With the wait for flows, this stays under 3 s; procd kills after 5.
 const THREAD_LIMIT: Duration = Duration::from_millis(200);
 
-/// Runs in the foreground until SIGTERM or SIGINT.
+/// Runs in the foreground until SIGTERM or SIGINT, or SIGUSR2 if another daemon is to follow.
 pub fn run(config_path: &Path, socket_path: &Path) -> Result<()> {
     process::allow_all_descriptors();
     let _record_slots = process::reserve_record_slots();
@@ -31,6 +30,7 @@ async fn serve(config_path: &Path, socket_path: &Path) -> Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut restart = signal(SignalKind::user_defined2())?;
 
     let (mut gateway, mut inbox) = start(config_path, socket_path).await?;
     info!(
@@ -38,6 +38,7 @@ async fn serve(config_path: &Path, socket_path: &Path) -> Result<()> {
         env!("CARGO_PKG_VERSION")
     );
 
+    let has_lan = gateway.datapath.is_some();
     // The only place that changes rules and exits, so no two changes overlap.
     let changing = async {
         loop {
@@ -51,20 +52,23 @@ async fn serve(config_path: &Path, socket_path: &Path) -> Result<()> {
             }
         }
     };
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-        () = changing => {}
-    }
+    let is_restart = tokio::select! {
+        biased;
+        _ = restart.recv() => true,
+        _ = terminate.recv() => false,
+        _ = interrupt.recv() => false,
+        () = datapath::watchdog(), if has_lan => false,
+        () = changing => false,
+    };
 
-    gateway.stop().await;
+    gateway.stop(is_restart).await;
     let _ = std::fs::remove_file(socket_path);
     info!("the gateway has stopped");
     Ok(())
 }
 
 async fn start(config_path: &Path, socket_path: &Path) -> Result<(Gateway, Inbox)> {
-    let mut setup = Setup::load(config_path)?;
+    let (mut setup, candidate) = last_good::load(config_path)?;
     logging::set_level(setup.config.log_level);
     for warning in std::mem::take(&mut setup.warnings) {
         warn!("{warning}");
@@ -82,5 +86,8 @@ async fn start(config_path: &Path, socket_path: &Path) -> Result<(Gateway, Inbox
         warn!("{warning}");
     }
     gateway.serve(listener)?;
+    if let Some(candidate) = candidate.filter(|_| gateway.datapath.is_some()) {
+        candidate.keep().await;
+    }
     Ok((gateway, inbox))
 }

@@ -8,7 +8,7 @@ use anytls_common::address::Address;
 use anytls_common::flow::{Hop, MAX_DEVICES, Traffic};
 use aya::maps::{HashMap, MapData, PerCpuHashMap, PerCpuValues};
 
-use super::Interface;
+use super::interface::Interface;
 use super::programs::Object;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -32,8 +32,7 @@ impl FakePrefixes {
     /// Whether the programs take an address for fake. The host's own networks never are.
     pub fn diverts(&self, address: IpAddr) -> bool {
         let key = trie_key(address.into());
-        let is_own = |value| value != locality::PRIVATE;
-        self.map.get(&key, 0).is_ok() && !self.local.get(&key, 0).is_ok_and(is_own)
+        self.map.get(&key, 0).is_ok() && !self.local.get(&key, 0).is_ok_and(locality::is_own)
     }
 
     /// New prefixes go in before old ones come out, so an address in both is always covered.

@@ -14,12 +14,15 @@ use aya::programs::loaded_programs;
 use nix::time::ClockId;
 
 use super::programs::{Object, flow_entries};
+use super::saved;
 
 const BPF_NOEXIST: u64 = 1;
 /// Keepalives refresh a live connection's entry. A dead one's is kept for a device that wakes up
 /// and writes to it, which then gets a reset, where its packet would have left through the WAN.
 const TCP_IDLE_TICKS: u32 = 80_000;
 const CROWDED_TCP_IDLE_TICKS: u32 = 600;
+/// By then the daemon has given up on the handshake.
+const OPENING_TICKS: u32 = 64;
 
 type FlowMap = HashMap<MapData, FlowKey, Flow>;
 
@@ -56,16 +59,39 @@ impl Flows {
                 }
             }
         }
-        // Without connection tracking there is no telling, and UDP flows start afresh.
-        let Ok(conntrack) = File::open("/proc/net/nf_conntrack") else {
-            return;
+        let proxied = Flow {
+            seen: now(),
+            proxied: 1,
+            ..Flow::default()
         };
+        for key in saved::take() {
+            let table = if key.protocol == UDP {
+                &mut self.udp
+            } else {
+                &mut self.tcp
+            };
+            let _ = table.insert(key, proxied, BPF_NOEXIST);
+        }
+        self.keep_answered_direct();
+    }
+
+    /// For the next run, when the tables will not outlive this one.
+    pub fn save(&self) -> std::io::Result<()> {
+        let all = entries(&self.tcp).chain(entries(&self.udp));
+        saved::store(
+            all.filter(|(_, flow)| flow.proxied == 1)
+                .map(|(key, _)| key),
+        )
+    }
+
+    /// Makes the UDP flows direct that the kernel has carried both ways, unless they have a verdict.
+    pub fn keep_answered_direct(&mut self) {
+        // Without connection tracking there is no telling, and UDP flows start afresh.
         let direct = Flow {
             seen: now(),
             ..Flow::default()
         };
-        let lines = BufReader::new(conntrack).lines().map_while(Result::ok);
-        for key in lines
+        for key in conntrack()
             .filter_map(|line| answered_udp(&line))
             .flatten()
             .take(self.capacity / 2)
@@ -77,18 +103,39 @@ impl Flows {
     }
 
     pub fn expire(&mut self) {
-        self.expire_at(now());
+        let now = now();
+        self.refresh_offloaded(now, conntrack);
+        self.expire_at(now);
+    }
+
+    /// The programs may not see an offloaded flow. If it seemed to end, it would meet the rules
+    /// when it comes back, although it may have been opened from outside.
+    fn refresh_offloaded<I: Iterator<Item = String>>(&mut self, now: u32, lines: impl Fn() -> I) {
+        let is_fading = |flow: &Flow| flow.proxied == 0 && flow.idle(now) > UDP_IDLE_TICKS / 2;
+        if !entries(&self.udp).any(|(_, flow)| is_fading(&flow)) {
+            return;
+        }
+        let offloaded = lines().filter(|line| line.contains("OFFLOAD]"));
+        for key in offloaded.filter_map(|line| answered_udp(&line)).flatten() {
+            if let Some(flow) = self.udp.get(&key, 0).ok().filter(is_fading) {
+                let _ = self.udp.insert(key, Flow { seen: now, ..flow }, 0);
+            }
+        }
     }
 
     fn expire_at(&mut self, now: u32) {
-        let is_crowded = self.tcp.keys().take(MAX_FLOWS).count() > self.capacity / 2;
+        let established = entries(&self.tcp).filter(|(_, flow)| flow.proxied != Flow::OPENING);
+        let is_crowded = established.count() > self.capacity / 2;
         let tcp_limit = if is_crowded {
             CROWDED_TCP_IDLE_TICKS
         } else {
             TCP_IDLE_TICKS
         };
         for (table, limit) in [(&mut self.tcp, tcp_limit), (&mut self.udp, UDP_IDLE_TICKS)] {
-            let ended = entries(table).filter(|(_, flow)| flow.idle(now) > limit);
+            let ended = entries(table).filter(|(_, flow)| match flow.proxied {
+                Flow::OPENING => flow.idle(now) > OPENING_TICKS,
+                _ => flow.idle(now) > limit,
+            });
             for key in ended.map(|(key, _)| key).collect::<Vec<_>>() {
                 let _ = table.remove(&key);
             }
@@ -96,12 +143,17 @@ impl Flows {
     }
 }
 
+fn conntrack() -> impl Iterator<Item = String> {
+    let file = File::open("/proc/net/nf_conntrack").into_iter();
+    file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok))
+}
+
 /// Bounded, because a walk starts over when the entry that it stands on is deleted.
 fn entries(table: &FlowMap) -> impl Iterator<Item = (FlowKey, Flow)> {
     table.iter().take(2 * MAX_FLOWS).map_while(Result::ok)
 }
 
-fn now() -> u32 {
+pub fn now() -> u32 {
     let now = ClockId::CLOCK_MONOTONIC
         .now()
         .map(Duration::from)
@@ -118,6 +170,16 @@ fn compatible_maps(program: u32) -> Option<Vec<MapInfo>> {
     let maps: Vec<_> = ids.into_iter().flat_map(MapInfo::from_id).collect();
     let settings: Array<MapData, Settings> = open(&maps, "anytls_settings")?;
     (settings.get(&0, 0).ok()?.version == LAYOUT_VERSION).then_some(maps)
+}
+
+/// Whether an earlier run's program was told `on-failure: block`.
+pub fn is_blocking(program: u32) -> bool {
+    let settings = compatible_maps(program).and_then(|maps| {
+        open::<Array<MapData, Settings>>(&maps, "anytls_settings")?
+            .get(&0, 0)
+            .ok()
+    });
+    settings.is_some_and(|it| it.block != 0)
 }
 
 fn open<M: TryFrom<Map, Error = MapError>>(maps: &[MapInfo], name: &str) -> Option<M> {
@@ -190,6 +252,12 @@ mod tests {
             add(&mut flows.tcp, port, idle);
             add(&mut flows.udp, port, idle);
         }
+        let unfinished = Flow {
+            seen: now - OPENING_TICKS - 1,
+            proxied: Flow::OPENING,
+            ..Flow::default()
+        };
+        flows.tcp.insert(FlowKey::default(), unfinished, 0).unwrap();
         flows.expire_at(now);
         assert_eq!(
             (ports(&flows.tcp), ports(&flows.udp)),
@@ -202,6 +270,23 @@ mod tests {
         flows.expire_at(now);
         let left = ports(&flows.tcp);
         assert!(left.len() == MAX_FLOWS / 2 + 1 && !left.contains(&2));
+    }
+
+    #[test]
+    #[ignore = "needs root: `cargo xtask test` runs it"]
+    fn a_direct_flow_lasts_for_as_long_as_it_is_offloaded() {
+        let mut flows = Flows::new(&mut Object::load().unwrap()).unwrap();
+        let [_, reply] = answered_udp(FORWARDED).unwrap();
+        flows.udp.insert(reply, Flow::default(), 0).unwrap();
+        let mut minutes = (0..).step_by(60);
+        for (state, is_kept) in [("[HW_OFFLOAD]", true), ("[ASSURED]", false)] {
+            let line = FORWARDED.replace("[ASSURED]", state);
+            for now in minutes.by_ref().take(10) {
+                flows.refresh_offloaded(now, || std::iter::once(line.clone()));
+                flows.expire_at(now);
+            }
+            assert_eq!(flows.udp.get(&reply, 0).is_ok(), is_kept);
+        }
     }
 
     #[test]

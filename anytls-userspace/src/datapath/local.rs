@@ -14,6 +14,7 @@ use tracing::warn;
 use super::network::{Framing, Link, Network, Route};
 use super::programs::Object;
 use super::published::Mirror;
+use super::settings::LanSettings;
 use crate::net::class::never_public;
 
 /// Anything wider is a default route in disguise, such as a VPN's two halves.
@@ -41,14 +42,18 @@ impl LocalPrefixes {
     }
 
     pub fn contains(&self, address: IpAddr) -> bool {
-        self.stored.keys().any(|prefix| prefix.contains(&address))
+        let covering = self
+            .stored
+            .iter()
+            .filter(|(prefix, _)| prefix.contains(&address));
+        let longest = covering.max_by_key(|(prefix, _)| prefix.prefix_len());
+        longest.is_some_and(|(_, value)| *value != locality::RULED)
     }
 
-    /// `takes_dns` is whether the daemon answers queries to the host's own addresses.
-    pub fn update(&mut self, network: &Network, lan: &[&Link], takes_dns: bool) -> Result<()> {
+    pub fn update(&mut self, network: &Network, settings: &LanSettings) -> Result<()> {
         // Half the map, since new prefixes go in before old ones come out.
         let limit = MAX_LOCAL_PREFIXES / 2;
-        let mut all = prefixes(network, lan);
+        let mut all = prefixes(network, &settings.links(network), &settings.ruled).into_iter();
         // Where a network of the host's is a whole private range, the later entry counts.
         let wanted: HashMap<IpNet, u32> = all.by_ref().take(limit).collect();
         if all.next().is_some() && !std::mem::replace(&mut self.overflowed, true) {
@@ -57,7 +62,7 @@ impl LocalPrefixes {
         // A link-local address means nothing in the daemon's namespace.
         let is_routable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         let own = network.addresses.iter().map(|address| address.own);
-        let own = own.filter(|ip| takes_dns && is_routable(ip));
+        let own = own.filter(|ip| settings.takes_own_dns && is_routable(ip));
         let for_dns: HashSet<IpNet> = own.map(IpNet::from).collect();
         for (&prefix, &value) in &wanted {
             let value = if for_dns.contains(&prefix) {
@@ -80,7 +85,7 @@ impl LocalPrefixes {
 }
 
 /// The most important first.
-fn prefixes(network: &Network, lan: &[&Link]) -> impl Iterator<Item = (IpNet, u32)> {
+fn prefixes(network: &Network, lan: &[&Link], ruled: &[IpNet]) -> Vec<(IpNet, u32)> {
     let uplinks: HashSet<u32> = network.uplinks().collect();
     let is_local = move |route: &&Route| {
         let Some(link) = route.link.and_then(|index| network.link_at(index)) else {
@@ -99,11 +104,18 @@ fn prefixes(network: &Network, lan: &[&Link]) -> impl Iterator<Item = (IpNet, u3
         .iter()
         .filter(is_local)
         .map(|route| route.destination);
-    let learned = own
+    let learned: Vec<IpNet> = own
         .chain(routed)
-        .filter(|prefix| prefix.prefix_len() >= SHORTEST_PREFIX);
+        .filter(|prefix| prefix.prefix_len() >= SHORTEST_PREFIX)
+        .collect();
+    let ruled = ruled
+        .iter()
+        .filter(|it| !learned.iter().any(|own| own.contains(*it)));
     let private = never_public().map(|prefix| (prefix, locality::PRIVATE));
-    private.chain(learned.map(|prefix| (prefix, locality::DIRECT)))
+    private
+        .chain(learned.iter().map(|prefix| (*prefix, locality::DIRECT)))
+        .chain(ruled.map(|prefix| (*prefix, locality::RULED)))
+        .collect()
 }
 
 /// The nodes' addresses and ports: a device with a client of its own is not tunnelled twice.

@@ -6,7 +6,9 @@ mod devices;
 mod fake;
 mod flows;
 mod fragments;
+mod interface;
 mod local;
+mod lock;
 mod namespace;
 mod netlink;
 mod network;
@@ -18,12 +20,16 @@ mod published;
 mod readiness;
 #[cfg(test)]
 pub mod rig;
+mod routed;
 mod rules;
+mod saved;
+mod settings;
 mod sockets;
 mod supervisor;
 mod tasks;
 mod udp;
 mod veth;
+mod watchdog;
 
 use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
@@ -39,17 +45,20 @@ use tracing::warn;
 pub use anytls_common::datapath::Counters;
 pub use devices::{Device, DeviceLink};
 pub use fake::FakePrefixes;
+pub use interface::Interface;
 pub use probe::probe;
 pub use problem::Problem;
 pub use readiness::readable;
 pub use rules::{NamedAddresses, NodeArray, RuleMaps, RuleSwitch};
 pub use sockets::Listeners;
-pub use supervisor::{Interface, cleanup};
+pub use supervisor::{cleanup, left_behind};
 pub use udp::{Replier, UdpIngress};
+pub use watchdog::watchdog;
 
 use self::devices::Devices;
 use self::flows::Flows;
 use self::local::NodeEndpoints;
+use self::lock::KernelLock;
 use self::namespace::Namespace;
 use self::programs::Object;
 use self::published::Published;
@@ -64,14 +73,17 @@ pub struct Datapath {
     published: Mutex<Published>,
     devices: Devices,
     interfaces: watch::Receiver<Vec<Interface>>,
+    routed: watch::Receiver<Vec<Interface>>,
     network_changes: watch::Receiver<()>,
     _tasks: JoinSet<()>,
+    _lock: KernelLock,
 }
 
 impl Datapath {
     /// Loads the programs. They serve no interface until the first [`Self::apply`].
     pub fn load() -> Result<(Self, Listeners, RuleMaps)> {
         Problem::require_privileges()?;
+        let lock = KernelLock::take()?;
         let namespace = Namespace::new()?;
         let mut object = Object::load()?;
         object.steer_sockets_of(&namespace)?;
@@ -95,6 +107,7 @@ impl Datapath {
         let events = netlink::Events::subscribe()?;
         let supervisor = Supervisor::new(object, namespace, sockets.alive, flows.clone())?;
         let (interfaces, network_changes) = supervisor.subscribe();
+        let routed = supervisor.subscribe_to_routed();
         let supervisor = Arc::new(Mutex::new(supervisor));
         tasks.spawn(tasks::follow_network(events, Arc::clone(&supervisor)));
         tasks.spawn(tasks::expire_flows(flows));
@@ -105,8 +118,10 @@ impl Datapath {
             published: Mutex::new(published),
             devices,
             interfaces,
+            routed,
             network_changes,
             _tasks: tasks,
+            _lock: lock,
         };
         Ok((datapath, sockets.listeners, rule_maps))
     }
@@ -125,9 +140,10 @@ impl Datapath {
         self.node_endpoints.lock().replace(endpoints)
     }
 
-    /// Whether flows to it are direct whatever the rules say.
-    pub fn is_always_direct(&self, to: SocketAddr) -> bool {
-        self.supervisor.lock().local().contains(to.ip()) || self.node_endpoints.lock().contains(to)
+    /// Whether a flow to it is direct without the rules. Only TCP with no name `may_be_node`.
+    pub fn is_always_direct(&self, to: SocketAddr, may_be_node: bool) -> bool {
+        self.supervisor.lock().local().contains(to.ip())
+            || (may_be_node && self.node_endpoints.lock().contains(to))
     }
 
     /// Fills `anytls_stats` and `anytls_sessions`.
@@ -165,6 +181,11 @@ impl Datapath {
         self.interfaces.borrow().clone()
     }
 
+    /// The interfaces that `lan.firewall: obey` and `lan.router` need programs on.
+    pub fn routed_interfaces(&self) -> Vec<Interface> {
+        self.routed.borrow().clone()
+    }
+
     /// Where a LAN address was last seen opening a flow.
     pub fn client(&self, address: IpAddr) -> Option<DeviceLink> {
         self.devices.client(address, &self.interfaces.borrow())
@@ -178,9 +199,14 @@ impl Datapath {
     }
 
     /// Leaves the host as it was found, except for what upholds `on-failure: block` and what
-    /// refuses the fake addresses that clients still hold.
-    pub async fn stop(&self) {
-        if let Err(error) = tasks::blocking(&self.supervisor, Supervisor::stop).await {
+    /// refuses the fake addresses that clients still hold. Before a restart, nothing is let out.
+    pub async fn stop(&self, is_restart: bool) {
+        let stop = if is_restart {
+            Supervisor::stop_for_restart
+        } else {
+            Supervisor::stop
+        };
+        if let Err(error) = tasks::blocking(&self.supervisor, stop).await {
             warn!("some kernel state is left; `anytls-gateway cleanup` removes it: {error:#}");
         }
     }

@@ -1,5 +1,6 @@
 //! The host's links, addresses and routes at one moment.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -43,6 +44,7 @@ pub struct Link {
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct HostAddress {
     pub own: IpAddr,
+    pub link: u32,
     /// The subnet, or the peer of a point-to-point link.
     pub neighbours: IpNet,
 }
@@ -79,6 +81,20 @@ impl Network {
 
     pub fn link_at(&self, index: u32) -> Option<&Link> {
         self.links.iter().find(|link| link.index == index)
+    }
+
+    /// The links with an address or a route, other than those that IPv6 gives every link.
+    pub fn routed(&self) -> HashSet<u32> {
+        let counts = |ip: IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local() || ip.is_multicast());
+        let addresses = self.addresses.iter().filter(|it| counts(it.own));
+        let routes = self
+            .routes
+            .iter()
+            .filter(|it| counts(it.destination.addr()));
+        (addresses
+            .map(|it| it.link)
+            .chain(routes.filter_map(|it| it.link)))
+        .collect()
     }
 
     /// The links that lead to the internet.
@@ -124,6 +140,7 @@ fn read_address(message: &[u8]) -> Option<HostAddress> {
     let get = |kind| ip(attribute(message.get(header.buffer_len()..)?, kind)?);
     let address = get(libc::IFA_ADDRESS)?;
     Some(HostAddress {
+        link: header.index,
         own: get(libc::IFA_LOCAL).unwrap_or(address),
         neighbours: IpNet::new(address, header.prefix_len).ok()?.trunc(),
     })

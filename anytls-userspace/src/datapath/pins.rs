@@ -11,7 +11,7 @@ use super::programs::Object;
 
 const BPFFS: &str = "/sys/fs/bpf";
 const FOLDER: &str = "/sys/fs/bpf/anytls";
-const MAPS: [&str; 9] = [
+const MAPS: [&str; 10] = [
     "anytls_stats",
     "anytls_sessions",
     "anytls_nodes",
@@ -19,6 +19,7 @@ const MAPS: [&str; 9] = [
     "anytls_traffic",
     "anytls_local",
     "anytls_fake",
+    "anytls_servers",
     "anytls_tcp",
     "anytls_udp",
 ];

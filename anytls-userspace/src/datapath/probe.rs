@@ -3,12 +3,18 @@
 use std::fs;
 
 use super::Problem;
-use super::attach::Method;
+use super::attach::{self, Method};
+use super::interface::{device_of_network, objection};
 use super::namespace::Namespace;
 use super::netlink::Netlink;
 use super::network::{Framing, Link, Network};
 use super::programs::Object;
+use super::routed::NO_EGRESS_HOOK;
+use super::settings::LanSettings;
+use super::supervisor::left_behind;
 use super::veth::Veth;
+use crate::config::Config;
+use crate::net::socket;
 
 #[derive(Debug)]
 pub struct Finding {
@@ -16,8 +22,14 @@ pub struct Finding {
     pub result: Result<String, Problem>,
 }
 
-/// Checks the privileges, the kernel, the LAN's `interfaces` and forwarding.
-pub fn probe(interfaces: &[String]) -> Vec<Finding> {
+/// Checks the privileges, the kernel, the LAN's interfaces and forwarding. There is no `config`
+/// if its file is broken.
+pub fn probe(config: Option<&Config>) -> Vec<Finding> {
+    let settings = config.map(LanSettings::of);
+    let interfaces = settings.as_ref().map_or(&[][..], |it| &it.interfaces);
+    let watches_routed = settings.as_ref().is_some_and(LanSettings::watches_routed);
+    // A running daemon must not proxy the checks of the nodes.
+    socket::identify_own(settings.as_ref().is_some_and(|it| it.serves_router));
     let mut findings = Vec::new();
     let mut note = |subject: &str, result| {
         findings.push(Finding {
@@ -31,7 +43,16 @@ pub fn probe(interfaces: &[String]) -> Vec<Finding> {
         privileges.clone().map(|()| "sufficient".into()),
     );
     if privileges.is_ok() {
-        match Object::load() {
+        if let Some(block) = left_behind() {
+            note("block", Err(block));
+        }
+        let loaded = Object::load().and_then(|mut object| {
+            if watches_routed {
+                object.load_for_routed_links()?;
+            }
+            Ok(object)
+        });
+        match loaded {
             Ok(object) => {
                 note("BPF programs", Ok("the kernel accepts them".into()));
                 note("namespace, veth and TC", rehearse(object).map_err(problem));
@@ -42,14 +63,51 @@ pub fn probe(interfaces: &[String]) -> Vec<Finding> {
     match Netlink::open().and_then(|mut netlink| Network::read(&mut netlink)) {
         Ok(network) => {
             for name in interfaces {
-                note(&format!("interface {name}"), interface(&network, name));
+                note(
+                    &format!("interface {name}"),
+                    interface(&network, name, interfaces),
+                );
             }
             note("forwarding", forwarding(&network));
             note("default route", default_route(&network, interfaces));
+            if let Some(problem) = watches_routed.then(|| missing_hook(&network)).flatten() {
+                note("egress hook", Err(problem));
+            }
         }
         Err(error) => note("interfaces", Err(problem(error.into()))),
     }
+    if let Some(settings) = &settings {
+        note("firewall", Ok(firewall(settings)));
+    }
     findings
+}
+
+fn firewall(settings: &LanSettings) -> String {
+    let forwarding = if settings.obeys_firewall {
+        "obeyed: a flow is proxied only if the router would forward it"
+    } else {
+        "skipped: flows that reach the daemon bypass its MAC, time and zone rules and its port \
+         redirects; set `lan.firewall: obey` to have them hold"
+    };
+    let input = if settings.takes_own_dns {
+        ". With `dns.intercept-router`, queries to the router bypass its input rules and dnsmasq's \
+         blocklists and overrides"
+    } else {
+        ""
+    };
+    format!("{forwarding}{input}")
+}
+
+fn missing_hook(network: &Network) -> Option<Problem> {
+    let mut netlink = Netlink::open()
+        .ok()
+        .filter(|_| Method::detect() == Method::Clsact)?;
+    let mut uplinks = network.uplinks().filter_map(|index| network.link_at(index));
+    let link = uplinks.find(|link| attach::lacks_egress(&mut netlink, link).unwrap_or(false))?;
+    Some(Problem::new(
+        format!("no flow that is routed to {} can be proxied", link.name),
+        NO_EGRESS_HOOK,
+    ))
 }
 
 fn rehearse(mut object: Object) -> anyhow::Result<String> {
@@ -66,8 +124,11 @@ fn problem(error: anyhow::Error) -> Problem {
     })
 }
 
-fn interface(network: &Network, name: &str) -> Result<String, Problem> {
+fn interface(network: &Network, name: &str, listed: &[String]) -> Result<String, Problem> {
     let Some(link) = network.link(name) else {
+        if let Some(problem) = device_of_network(network, name) {
+            return Err(problem);
+        }
         let usable = network.links.iter().filter(|link| is_usable(link));
         let names: Vec<_> = usable
             .map(|link| link.name.escape_debug().to_string())
@@ -78,10 +139,6 @@ fn interface(network: &Network, name: &str) -> Result<String, Problem> {
         );
         return Err(Problem::new("does not exist", remedy));
     };
-    if let Some(bridge) = link.controller.and_then(|index| network.link_at(index)) {
-        let cause = format!("is a port of {}", bridge.name);
-        return Err(Problem::new(cause, format!("list {} instead", bridge.name)));
-    }
     let framing = match link.framing {
         Framing::Ethernet => "Ethernet",
         Framing::RawIp => "bare IP",
@@ -95,6 +152,9 @@ fn interface(network: &Network, name: &str) -> Result<String, Problem> {
             "is down",
             format!("run `ip link set {name} up`"),
         ));
+    }
+    if let Some(problem) = objection(network, link, listed) {
+        return Err(problem);
     }
     Ok(format!("up, {framing}, MTU {}", link.mtu))
 }

@@ -23,6 +23,13 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
 pub const NAME_PREFIX: &str = "anytls_";
 const LOG_BYTES: u32 = 16 * 1024;
 const KERNEL: &str = "use Linux 5.15 or later, built with CONFIG_BPF_SYSCALL";
+/// Loaded only for a config that needs them.
+const FOR_ROUTED_LINKS: [&str; 4] = [
+    "anytls_enter",
+    "anytls_enter_ip",
+    "anytls_leave",
+    "anytls_leave_ip",
+];
 const VERIFIER_LINES: usize = 12;
 
 pub type Logger = EbpfLogger<&'static dyn log::Log>;
@@ -38,26 +45,38 @@ pub struct Program<'a> {
 pub struct Object(Ebpf);
 
 impl Object {
-    /// Creates the maps and loads every program.
+    /// Creates the maps and loads the programs that every config needs.
     pub fn load() -> Result<Self, Problem> {
         // Only kernels without memory cgroups charge maps to this limit.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         let flows = u32::try_from(flow_entries()).unwrap_or(u32::MAX);
-        let mut ebpf = loader()
+        let ebpf = loader()
             .map_max_entries("AYA_LOGS", LOG_BYTES)
             .map_max_entries("anytls_tcp", flows)
             .map_max_entries("anytls_udp", flows)
             .load(OBJECT)
             .map_err(|error| Problem::refused("create BPF maps", &error, KERNEL))?;
-        for (name, program) in ebpf.programs_mut() {
+        let mut object = Self(ebpf);
+        object.load_programs(|name| !FOR_ROUTED_LINKS.contains(&name))?;
+        Ok(object)
+    }
+
+    /// Programs refer to maps by descriptor, so every map that was taken must still be open.
+    pub fn load_for_routed_links(&mut self) -> Result<(), Problem> {
+        self.load_programs(|name| FOR_ROUTED_LINKS.contains(&name))
+    }
+
+    fn load_programs(&mut self, is_wanted: fn(&str) -> bool) -> Result<(), Problem> {
+        for (name, program) in self.0.programs_mut() {
             match program {
+                _ if !is_wanted(name) || program.fd().is_ok() => Ok(()),
                 Loaded::SchedClassifier(program) => program.load(),
                 Loaded::SkLookup(program) => program.load(),
                 _ => Err(ProgramError::UnexpectedProgramType),
             }
             .map_err(|error| load_failure(name, &error))?;
         }
-        Ok(Self(ebpf))
+        Ok(())
     }
 
     pub fn program(&self, name: &'static str) -> Result<Program<'_>> {
@@ -68,6 +87,10 @@ impl Object {
 
     pub fn map(&self, name: &str) -> Result<&Map> {
         self.0.map(name).with_context(|| missing(name))
+    }
+
+    pub fn map_mut(&mut self, name: &str) -> Result<&mut Map> {
+        self.0.map_mut(name).with_context(|| missing(name))
     }
 
     pub fn take_map<M: TryFrom<Map, Error = MapError>>(&mut self, name: &str) -> Result<M> {
@@ -149,4 +172,15 @@ fn load_failure(name: &str, error: &ProgramError) -> Problem {
 
 fn missing(name: &str) -> String {
     format!("the eBPF object has no {name}")
+}
+
+#[cfg(test)]
+mod tests {
+    /// The JITs of 32-bit routers cannot compile a call, and one multiplies the verifier's work.
+    #[test]
+    fn every_function_is_inlined() {
+        let mangled = |name: &&[u8]| name.starts_with(b"_RN") || name.starts_with(b"_ZN");
+        let left = super::OBJECT.split(|byte| *byte == 0).find(mangled);
+        assert_eq!(left.map(String::from_utf8_lossy), None);
+    }
 }

@@ -57,7 +57,7 @@ impl Sockets {
         });
         let (v4, v6, alive, held_fragments) = opened.context("cannot open the listeners")?;
 
-        let mut map: SockMap<MapData> = object.take_map("anytls_sockets")?;
+        let mut map: SockMap<&mut MapData> = object.map_mut("anytls_sockets")?.try_into()?;
         map.set(slot::ALIVE, &alive, 0)?;
         let (mut tcp, mut udp) = (Vec::new(), Vec::new());
         let mut register = |family: Family, offset| -> Result<ReplySockets> {

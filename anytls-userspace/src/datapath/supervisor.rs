@@ -1,69 +1,42 @@
 //! Makes the kernel's state match the config and the host's network, as often as either changes.
 
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use anytls_common::datapath::{LAYOUT_VERSION, Settings};
+use anytls_common::datapath::{Options, Settings};
 use aya::maps::{Array, MapData};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::attach::{self, Hook, Method};
-use super::flows::Flows;
+use super::flows::{self, Flows};
+use super::interface::{self, Interface};
 use super::local::LocalPrefixes;
+use super::lock::KernelLock;
 use super::namespace::Namespace;
 use super::netlink::Netlink;
 use super::network::{self, Framing, Link, Network};
 use super::programs::Object;
+use super::routed::{Attacher, RoutedLinks};
 use super::rules::InterfaceTags;
+use super::settings::LanSettings;
 use super::veth::{self, Veth};
-use super::{Problem, fake, pins};
+use super::{Problem, fake, pins, saved};
 use crate::config::{Config, OnFailure};
+use crate::net::socket;
 
 const ETHERNET_MTU: u32 = 1500;
-
-/// A configured LAN interface.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Interface {
-    pub name: String,
-    /// `None` while no interface has this name.
-    pub index: Option<u32>,
-    /// `None` while it is not served.
-    pub attached: Option<Method>,
-    /// Why it is not served, or not fully.
-    pub problem: Option<String>,
-}
-
-/// The part of a config that the kernel goes by, besides the rules.
-#[derive(Clone)]
-struct LanSettings {
-    interfaces: Vec<String>,
-    on_failure: OnFailure,
-    takes_own_dns: bool,
-}
+/// How long traffic waits for the daemon that a restart brings: about 30 s.
+const RESTART_TICKS: u32 = 28;
+/// The service starts before the network, so until then a LAN that is not ready is no news.
+const BOOT_TICKS: u32 = 120;
 
 /// A program that an earlier run has left attached, with its id.
 type Leftover = (Link, Method, u32);
-
-impl LanSettings {
-    fn of(config: &Config) -> Self {
-        let interfaces = config.lan.iter().flat_map(|lan| lan.interfaces.clone());
-        Self {
-            interfaces: interfaces.collect(),
-            on_failure: config.on_failure,
-            takes_own_dns: (config.dns.service.as_ref()).is_some_and(|dns| dns.intercept_router),
-        }
-    }
-
-    fn links<'a>(&self, network: &'a Network) -> Vec<&'a Link> {
-        let names = self.interfaces.iter();
-        names.filter_map(|name| network.link(name)).collect()
-    }
-}
 
 pub struct Supervisor {
     object: Object,
@@ -74,6 +47,8 @@ pub struct Supervisor {
     method: Method,
     veth: Veth,
     settings: Array<MapData, Settings>,
+    options: Array<MapData, Options>,
+    routed: RoutedLinks,
     local: LocalPrefixes,
     tags: InterfaceTags,
     flows: Arc<Mutex<Flows>>,
@@ -82,6 +57,7 @@ pub struct Supervisor {
     /// Stands for the host's addresses and routes as last seen.
     digest: u64,
     interfaces: watch::Sender<Vec<Interface>>,
+    routed_interfaces: watch::Sender<Vec<Interface>>,
     network_changes: watch::Sender<()>,
 }
 
@@ -97,6 +73,8 @@ impl Supervisor {
         Ok(Self {
             veth: Veth::create(&mut host, &namespace, &object, method)?,
             settings: object.take_map("anytls_settings")?,
+            options: object.take_map("anytls_options")?,
+            routed: RoutedLinks::new(&mut object)?,
             local: LocalPrefixes::new(&mut object)?,
             tags: InterfaceTags::new(&mut object)?,
             object,
@@ -108,6 +86,7 @@ impl Supervisor {
             applied: None,
             digest: 0,
             interfaces: watch::Sender::default(),
+            routed_interfaces: watch::Sender::default(),
             network_changes: watch::Sender::default(),
         })
     }
@@ -117,6 +96,10 @@ impl Supervisor {
             self.interfaces.subscribe(),
             self.network_changes.subscribe(),
         )
+    }
+
+    pub fn subscribe_to_routed(&self) -> watch::Receiver<Vec<Interface>> {
+        self.routed_interfaces.subscribe()
     }
 
     /// Writes the maps for `config`, calls `switch_rules`, and then serves the config's interfaces.
@@ -145,9 +128,15 @@ impl Supervisor {
             let ids = leftovers.iter().map(|(_, _, id)| *id);
             self.flows.lock().inherit(&ids.collect());
         }
+        let before = self.applied.as_ref();
+        if wanted.serves_router && before.is_some_and(|it| !it.serves_router) {
+            self.flows.lock().keep_answered_direct();
+        }
         self.serve_all(&wanted, &network);
         for (link, method, _) in leftovers.unwrap_or_default() {
-            if method != self.method || !wanted.interfaces.contains(&link.name) {
+            let is_served =
+                wanted.interfaces.contains(&link.name) || self.routed.contains(link.index);
+            if method != self.method || !is_served {
                 self.detach(method, &link);
             }
         }
@@ -185,32 +174,65 @@ impl Supervisor {
 
     fn write_maps(&mut self, settings: &LanSettings, network: &Network) -> Result<()> {
         let lan = settings.links(network);
+        if settings.watches_routed() {
+            self.object.load_for_routed_links()?;
+        }
+        socket::identify_own(settings.serves_router);
         self.repair_veth(network)?;
         let mtu = lan.iter().map(|link| link.mtu).min();
         self.veth.set_reply_mtu(mtu.unwrap_or(ETHERNET_MTU))?;
-        self.local.update(network, &lan, settings.takes_own_dns)?;
+        self.local.update(network, settings)?;
         self.tags.replace(&lan)?;
-        self.write_settings(settings)
+        Ok(self
+            .settings
+            .set(0, settings.settings(self.veth.host_end.index), 0)?)
     }
 
     /// Returns whether every interface that exists is served. `status` shows those that are not.
     fn serve_all(&mut self, settings: &LanSettings, network: &Network) -> bool {
         let (lan, before) = (settings.links(network), self.interfaces.borrow().clone());
-        for index in before.iter().filter_map(|interface| interface.index) {
-            let is_lan = lan.iter().any(|link| link.index == index);
-            if let Some(link) = network.link_at(index).filter(|_| !is_lan) {
+        let earlier = before.iter().chain(self.routed.served());
+        let earlier: BTreeSet<u32> = earlier.filter_map(|it| it.index).collect();
+        // First, so that no packet is sent through the firewall with nothing to catch it.
+        let routed = self.serve_routed(settings, &lan, network);
+        let routed = routed.inspect_err(|error| warn!("will try again: {error:#}"));
+        for link in earlier
+            .into_iter()
+            .filter_map(|index| network.link_at(index))
+        {
+            let is_lan = lan.iter().any(|lan| lan.index == link.index);
+            if !is_lan && !self.routed.contains(link.index) {
                 self.detach(self.method, link);
             }
         }
-        let names = settings.interfaces.iter().cloned();
+        let names = settings.interfaces.iter();
         let now: Vec<_> = names
-            .map(|name| self.serve(name, network, &before))
+            .map(|name| self.serve(name, settings, network, &before))
             .collect();
-        let failed = now
-            .iter()
-            .any(|lan| lan.index.is_some() && lan.attached.is_none());
+        let failed = (now.iter().chain(self.routed.served()))
+            .any(|it| it.index.is_some() && it.attached.is_none());
         self.interfaces.send_replace(now);
-        !failed
+        self.routed_interfaces
+            .send_replace(self.routed.served().to_vec());
+        routed.is_ok() && !failed
+    }
+
+    fn serve_routed(
+        &mut self,
+        settings: &LanSettings,
+        lan: &[&Link],
+        network: &Network,
+    ) -> Result<()> {
+        let mut links = self.routed.wanted(network);
+        links.retain(|link| settings.watches_routed() && link.index != self.veth.host_end.index);
+        let attacher = Attacher {
+            object: &self.object,
+            host: &mut self.host,
+            method: self.method,
+        };
+        let served = self.routed.serve(attacher, &links, lan, network);
+        let written = self.options.set(0, settings.options(), 0);
+        served.and(written.context("cannot update anytls_options"))
     }
 
     fn detach(&mut self, method: Method, link: &Link) {
@@ -224,14 +246,32 @@ impl Supervisor {
         &self.local
     }
 
+    /// The programs stay, and for a while drop what the next daemon will get.
+    pub fn stop_for_restart(&mut self) -> Result<()> {
+        let mut options = self.options.get(&0, 0)?;
+        options.restart_until = flows::now() + RESTART_TICKS;
+        self.options.set(0, options, 0)?;
+        self.leave_programs("proxied traffic waits for up to 30 s,")
+    }
+
     pub fn stop(&mut self) -> Result<()> {
-        self.alive = None;
         let on_failure = self.applied.as_ref().map(|it| it.on_failure);
         let left = match on_failure.unwrap_or_default() {
             OnFailure::Block => "proxied traffic stays blocked",
             OnFailure::Direct if fake::is_in_use(&self.object) => "fake addresses are refused",
-            OnFailure::Direct => return cleanup().map(drop),
+            OnFailure::Direct => {
+                self.alive = None;
+                if let Err(error) = self.flows.lock().save() {
+                    warn!("open UDP flows will stay direct after the next start: {error}");
+                }
+                return remove_all().map(drop);
+            }
         };
+        self.leave_programs(left)
+    }
+
+    fn leave_programs(&mut self, left: &str) -> Result<()> {
+        self.alive = None;
         info!("{left} until the next start or `anytls-gateway cleanup`");
         veth::remove(&mut self.host)?;
         pins::remove().map(drop)
@@ -261,43 +301,51 @@ impl Supervisor {
         Ok(())
     }
 
-    fn write_settings(&mut self, lan: &LanSettings) -> Result<()> {
-        let redirect = std::env::var_os("ANYTLS_GATEWAY_REDIRECT");
-        let settings = Settings {
-            version: LAYOUT_VERSION,
-            veth: self.veth.host_end.index,
-            block: (lan.on_failure == OnFailure::Block).into(),
-            plain_redirect: redirect.is_some_and(|kind| kind == "plain").into(),
-        };
-        Ok(self.settings.set(0, settings, 0)?)
-    }
-
     /// Attaches to one interface, and logs what is new about it.
-    fn serve(&mut self, name: String, network: &Network, before: &[Interface]) -> Interface {
-        let link = network.link(&name);
-        let (attached, problem) = match link.map(|link| self.attach(link, network)) {
-            Some(Ok(caveat)) => (Some(self.method), caveat),
-            Some(Err(error)) => (None, Some(format!("cannot be served: {error:#}"))),
-            None => (
-                None,
-                Some("does not exist; it will be served once it does".into()),
-            ),
+    fn serve(
+        &mut self,
+        name: &str,
+        settings: &LanSettings,
+        network: &Network,
+        before: &[Interface],
+    ) -> Interface {
+        let link = network.link(name);
+        let (attached, problem) = match link.map(|link| (link, self.attach(link))) {
+            Some((link, Ok(caveat))) => {
+                let objection = interface::objection(network, link, &settings.interfaces);
+                (
+                    Some(self.method),
+                    objection.map(|it| it.to_string()).or(caveat),
+                )
+            }
+            Some((_, Err(error))) => (None, Some(format!("cannot be served: {error:#}"))),
+            None => match interface::device_of_network(network, name) {
+                Some(problem) => (None, Some(problem.to_string())),
+                None => (
+                    None,
+                    Some("does not exist; it will be served once it does".into()),
+                ),
+            },
         };
         let is_known = |old: &Interface| old.name == name && old.problem == problem;
         if let Some(problem) = problem.as_ref().filter(|_| !before.iter().any(is_known)) {
-            warn!("LAN interface {name} {problem}");
+            let is_ready = link.is_some_and(|link| network.routed().contains(&link.index));
+            if is_ready || flows::now() > BOOT_TICKS {
+                warn!("LAN interface {name} {problem}");
+            } else {
+                info!("LAN interface {name} {problem}");
+            }
         }
-        let index = link.map(|link| link.index);
         Interface {
-            name,
-            index,
+            name: name.into(),
+            index: link.map(|link| link.index),
             attached,
             problem,
         }
     }
 
     /// Returns what does not work on this link, if anything.
-    fn attach(&mut self, link: &Link, network: &Network) -> Result<Option<String>> {
+    fn attach(&mut self, link: &Link) -> Result<Option<String>> {
         let (ingress, egress) = match link.framing {
             _ if link.index == self.veth.host_end.index => bail!("it is the gateway's own"),
             Framing::Ethernet => ("anytls_in", "anytls_out"),
@@ -313,15 +361,22 @@ impl Supervisor {
                           recognised; shape on the WAN instead, or use Linux 6.6 or later";
             return Ok(Some(caveat.into()));
         }
-        method.attach(host, link, Hook::Egress, self.object.program(egress)?)?;
-        let bridge = link.controller.and_then(|index| network.link_at(index));
-        Ok(bridge.map(|bridge| format!("is a port of {0}; list {0} instead", bridge.name)))
+        if !self.routed.contains(link.index) {
+            method.attach(host, link, Hook::Egress, self.object.program(egress)?)?;
+        }
+        Ok(None)
     }
 }
 
 /// Removes all that any run has left in the kernel, and returns how many things that were.
 pub fn cleanup() -> Result<usize> {
     Problem::require_privileges()?;
+    let _lock = KernelLock::take()?;
+    saved::take();
+    remove_all()
+}
+
+fn remove_all() -> Result<usize> {
     let mut host = Netlink::open()?;
     let mut count = 0;
     for link in network::links(&mut host)? {
@@ -331,4 +386,28 @@ pub fn cleanup() -> Result<usize> {
     }
     count += usize::from(veth::remove(&mut host)?);
     Ok(count + usize::from(pins::remove()?))
+}
+
+/// The block that a daemon which is gone has left, if any.
+pub fn left_behind() -> Option<Problem> {
+    let mut host = Netlink::open().ok()?;
+    let links = network::links(&mut host).ok()?;
+    // The veth goes with the daemon's namespace.
+    if links.iter().any(|link| link.name == veth::HOST_END) {
+        return None;
+    }
+    let blocking = links.iter().filter(|link| {
+        let mut programs = Method::all().filter_map(|method| method.attached(&mut host, link));
+        programs.any(flows::is_blocking)
+    });
+    let names: Vec<_> = blocking.map(|link| &*link.name).collect();
+    (!names.is_empty()).then(|| {
+        Problem::new(
+            format!(
+                "`on-failure: block` is dropping proxied traffic on {}",
+                names.join(", ")
+            ),
+            "start the gateway, or lift the block with `anytls-gateway cleanup`",
+        )
+    })
 }

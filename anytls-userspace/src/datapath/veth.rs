@@ -24,7 +24,7 @@ use super::network::{self, Link};
 use super::programs::Object;
 use super::sockets::has_ipv6;
 
-const HOST_END: &str = "anytls0";
+pub const HOST_END: &str = "anytls0";
 const INNER_END: &str = "lan";
 const LOOPBACK: u32 = 1;
 /// Whatever a LAN interface takes in must fit. The routes set the size of what goes out.

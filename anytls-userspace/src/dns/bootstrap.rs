@@ -5,6 +5,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use domain::base::iana::Rtype;
@@ -31,6 +32,8 @@ pub struct Bootstrap {
     pub(super) upstreams: Upstreams,
     pub(super) router: Arc<Router>,
     config: Mutex<Arc<config::Dns>>,
+    /// Whether the system's resolver may need a node, as `lan.router` proxies its encrypted queries.
+    serves_router: AtomicBool,
     /// A resolver on the router may forward to us, and these must not then wait for the tunnel.
     expected: Mutex<HashMap<String, Instant>>,
     /// One address of each DNS server whose exit the rules choose.
@@ -46,6 +49,7 @@ impl Bootstrap {
             upstreams: Upstreams::default(),
             router,
             config: Mutex::default(),
+            serves_router: AtomicBool::new(false),
             expected: Mutex::default(),
             server_addresses: Mutex::default(),
         });
@@ -55,6 +59,7 @@ impl Bootstrap {
 
     pub(super) fn apply(&self, config: &Config) {
         *self.config.lock() = config.dns.clone().into();
+        self.serves_router.store(config.serves_router(), Relaxed);
         self.server_addresses.lock().clear();
         let lan = config.lan.iter().flat_map(|lan| lan.interfaces.clone());
         self.upstreams.host.apply(host::Settings {
@@ -164,9 +169,34 @@ impl Bootstrap {
         socket: &SocketOptions,
     ) -> io::Result<Vec<IpAddr>> {
         self.expect(name);
-        if servers.is_empty() || name == "localhost" {
+        if name == "localhost" || (servers.is_empty() && !self.serves_router.load(Relaxed)) {
             return SystemResolver.resolve(name, socket).await;
         }
+        if !servers.is_empty() {
+            return self.ask(name, servers, socket).await;
+        }
+        let found = race(2, HEAD_START, |attempt| {
+            Box::pin(async move {
+                if attempt > 0 {
+                    return self.ask(name, &[NameServer::System], socket).await;
+                }
+                let found = SystemResolver.resolve(name, socket).await?;
+                // The router's resolver may hold one that a client was given.
+                if found.iter().any(|it| self.router.fake.contains(*it)) {
+                    return Err(io::Error::other("the name has a fake address"));
+                }
+                Ok(found)
+            })
+        });
+        Ok(found.await.ok_or(io::ErrorKind::NotFound)??.1)
+    }
+
+    async fn ask(
+        &self,
+        name: &str,
+        servers: &[NameServer],
+        socket: &SocketOptions,
+    ) -> io::Result<Vec<IpAddr>> {
         let options = AskOptions {
             socket,
             server_names: &ServerNames(self, socket),

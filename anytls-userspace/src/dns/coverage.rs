@@ -33,7 +33,8 @@ impl Blindness {
         match service {
             None => rule_set.has_name_rules().then_some(Self::Off),
             Some(it) => {
-                (!it.intercept_router && it.listen.is_none()).then_some(Self::RouterAnswers)
+                let is_asked = it.intercept_router || it.serves_router || it.listen.is_some();
+                (!is_asked).then_some(Self::RouterAnswers)
             }
         }
     }
@@ -41,7 +42,7 @@ impl Blindness {
     pub fn remedy(self) -> &'static str {
         match self {
             Self::Off => "add `dns: {enable: true, enhanced-mode: fake-ip}`",
-            Self::RouterAnswers => "set `dns.intercept-router: true`",
+            Self::RouterAnswers => "set `dns.intercept-router: true` or `lan.router: true`",
             Self::NoQueries => {
                 "set `dns.intercept-router: true`, or have the LAN's resolver forward to \
                  `dns.listen`; for clients with encrypted DNS, set `sniff-unknown: true`"

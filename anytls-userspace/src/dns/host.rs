@@ -147,6 +147,10 @@ impl HostView {
         is_private(address) || self.subnets.iter().any(|(it, _)| it.contains(&address))
     }
 
+    pub fn is_own(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.subnets.iter().any(|(it, _)| it.addr() == address)
+    }
+
     /// Whether it is the host's own or on the LAN, so that packets to it stay off the WAN.
     pub fn is_on_lan(&self, address: IpAddr) -> bool {
         let holds = |(subnet, on_lan): &(IpNet, bool)| {

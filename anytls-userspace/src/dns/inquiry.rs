@@ -10,11 +10,13 @@ use tracing::{debug, warn};
 
 use super::aliases::Aliases;
 use super::cache::{Dated, Key, Scope};
+use super::host::HostView;
 use super::message::{Answer, Question, Record};
 use super::names;
 use super::service::{HEAD_START, Service};
-use super::upstream::{Failure, TIME_LIMIT};
-use crate::config::{FakeIp, Host, Target};
+use super::upstream::{self, Failure, TIME_LIMIT};
+use crate::config::{FakeIp, Host, NameServer, Remote, Target};
+use crate::net::class::is_private;
 use crate::net::race;
 use crate::route::{Asker, NameVerdict, RuleSet};
 
@@ -27,6 +29,7 @@ const DECISION_LIMIT: Duration = Duration::from_secs(2);
 pub enum Entrance {
     /// It was meant for another resolver.
     Intercepted,
+    /// It came to `dns.listen`, or from the router's own resolver.
     Listener,
 }
 
@@ -153,6 +156,12 @@ impl<'a> Inquiry<'a> {
             }
             None => self.real_answer(question, name, verdict).await?,
         };
+        if self.is_rebinding(asked, &dated.answer.addresses) {
+            // Without the name, which is private and would defeat the log's folding.
+            warn!("`dns.rebind-protection` has dropped an answer with a private address");
+            debug!("dns {asked}: dropped {:?}", dated.answer.addresses);
+            return Ok(empty(question));
+        }
         self.learn(name, &dated);
         // Whoever owns a direct name could otherwise take any other off the node, for everyone.
         let only_for = is_direct.then_some(self.device);
@@ -160,6 +169,35 @@ impl<'a> Inquiry<'a> {
             (self.aliases).insert(&dated.answer.aliases, name, only_for, dated.answer.ttl);
         }
         Ok(dated)
+    }
+
+    /// Whether an answer from outside would lead a client, such as a browser, into its own network.
+    fn is_rebinding(&self, name: &str, addresses: &[IpAddr]) -> bool {
+        let (config, bootstrap) = (&self.service.config, &self.service.bootstrap);
+        let Some(exempt) = &config.rebind_protection else {
+            return false;
+        };
+        let is_suspect = |address: IpAddr| {
+            is_private(address)
+                && !(exempt.allows_loopback && address.is_loopback())
+                && !bootstrap.router.fake.contains(address)
+        };
+        if !addresses.iter().any(|it| is_suspect(it.to_canonical())) {
+            return false;
+        }
+        let view = bootstrap.upstreams.host.view();
+        let all = |servers: &[NameServer], test: fn(&Remote, &HostView) -> bool| {
+            (servers.iter()).all(|it| matches!(it, NameServer::Remote(it) if test(it, &view)))
+        };
+        let is_from_inside = match self.rule_set.dns_servers(name) {
+            Some(servers) => all(servers, upstream::needs_direct),
+            None => [&config.general, &config.direct, &config.fallback]
+                .iter()
+                .all(|servers| all(servers, upstream::is_on_lan)),
+        };
+        !is_from_inside
+            && !names::is_local_name(name)
+            && !exempt.zones.iter().any(|zone| names::is_within(name, zone))
     }
 
     /// For a name that gets real addresses wherever it goes.

@@ -29,7 +29,7 @@ pub fn is_time_server(name: &str) -> bool {
     is_within(name, "ntp.org") || (matches!(word, "ntp" | "time") && rest.contains('.'))
 }
 
-fn is_within(name: &str, zone: &str) -> bool {
+pub fn is_within(name: &str, zone: &str) -> bool {
     let rest = name.strip_suffix(zone);
     rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }

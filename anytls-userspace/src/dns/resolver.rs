@@ -18,6 +18,7 @@ use super::cache::Cache;
 use super::coverage::{Arrivals, Blindness};
 use super::inquiry::{Entrance, Inquiry};
 use super::message::{Carrier, Query, Question};
+use super::names;
 use super::service::Service;
 use super::upstream::Failure;
 use crate::config::{Config, DnsPolicy, NameServer};
@@ -97,7 +98,10 @@ impl Dns {
 
     /// Whether queries from this LAN address to outside resolvers are ours to answer. Those of
     /// a server that we ask are not: they would go round for ever.
-    pub fn intercepts(&self, client: IpAddr) -> bool {
+    pub fn intercepts(&self, client: IpAddr, server: IpAddr) -> bool {
+        if self.is_router(client) {
+            return self.intercepts_router(server);
+        }
         let is_client =
             |it: &NameServer| matches!(it, NameServer::Remote(it) if it.ip() == Some(client));
         self.service().is_some_and(|service| {
@@ -109,6 +113,36 @@ impl Dns {
                 .chain(by_policy);
             !servers.any(is_client)
         })
+    }
+
+    /// Whether a flow from this address is the router's own, which `lan.router` has brought.
+    pub fn is_router(&self, client: IpAddr) -> bool {
+        self.service().is_some_and(|it| it.config.serves_router)
+            && self.bootstrap.upstreams.host.view().is_own(client)
+    }
+
+    /// Whether a query that [`Self::intercepts`] is ours. The router's resolver knows best where
+    /// its local names are to be found.
+    pub fn takes(&self, client: IpAddr, query: &Query) -> bool {
+        query.wants_recursion()
+            && !(self.is_router(client) && names::is_local_name(&query.question.name()))
+    }
+
+    /// Not if we ask a resolver on the router, nor for a private server that is none of the WAN's:
+    /// that one has a zone of its own.
+    fn intercepts_router(&self, server: IpAddr) -> bool {
+        let view = self.bootstrap.upstreams.host.view();
+        let is_on_router = |it: &NameServer| {
+            matches!(it, NameServer::Remote(it)
+                if &*it.host == "localhost" || it.ip().is_some_and(|ip| view.is_own(ip)))
+        };
+        let asks_router = self.service().is_none_or(|service| {
+            let config = &service.config;
+            let lists = [&config.general, &config.direct, &config.fallback];
+            lists.into_iter().flatten().any(is_on_router)
+        });
+        let is_wans = view.system_servers.iter().any(|it| it.ip() == Some(server));
+        !asks_router && (is_wans || !view.needs_direct(server))
     }
 
     /// Whether an address is the host's own or on the LAN.

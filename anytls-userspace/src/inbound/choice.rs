@@ -34,10 +34,12 @@ impl Inbound {
         }
         // The kernel hands over all that is sent to the router's port 53 when we take its queries.
         // What we do not answer ourselves must reach the router's resolver, whatever the rules say.
+        // The same goes for what that resolver asks of others.
         if flow.port == dns::PORT
             && flow.inbound_kind == InboundKind::Lan
             && arrival.has_real_address()
-            && flow.address.is_some_and(|it| self.dns.is_inside(it))
+            && (flow.address.is_some_and(|it| self.dns.is_inside(it))
+                || self.dns.is_router(flow.source.ip()))
         {
             return without_rules(Target::Direct);
         }

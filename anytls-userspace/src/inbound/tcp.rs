@@ -45,7 +45,9 @@ pub async fn serve(inbound: Arc<Inbound>, mut acceptor: Acceptor) {
                 return debug!("tcp from {source}: {error}");
             }
             if destination.port() == dns::PORT {
-                match Box::pin(shared.intercept_stream(client, source, first)).await {
+                match Box::pin(shared.intercept_stream(client, source, destination.ip(), first))
+                    .await
+                {
                     Some(back) => (client, first) = back,
                     None => return,
                 }

@@ -14,10 +14,12 @@ enum Class {
     LinkLocal,
     Multicast,
     Reserved,
+    /// Stands for IPv4 addresses, to a translator nearby.
+    Nat64,
 }
 
 /// The first match counts.
-const TABLE: [(IpNet, Class); 15] = [
+const TABLE: [(IpNet, Class); 17] = [
     (v4([0, 0, 0, 0], 32), Class::Host),
     (v4([0, 0, 0, 0], 8), Class::Reserved),
     (v4([10, 0, 0, 0], 8), Class::Private),
@@ -29,13 +31,15 @@ const TABLE: [(IpNet, Class); 15] = [
     (v4([224, 0, 0, 0], 4), Class::Multicast),
     (v4([240, 0, 0, 0], 4), Class::Reserved),
     (v6(0, 127), Class::Host),
+    (nat64(0, 96), Class::Nat64),
+    (nat64(1, 48), Class::Nat64),
     (v6(0xfc00, 7), Class::Private),
     (v6(0xfe80, 10), Class::LinkLocal),
     (v6(0xfec0, 10), Class::Reserved),
     (v6(0xff00, 8), Class::Multicast),
 ];
 
-/// The destinations that no node could reach, and that are therefore always direct.
+/// The destinations that mean nothing on the internet, and that are direct unless a rule names them.
 pub fn never_public() -> impl Iterator<Item = IpNet> {
     TABLE.into_iter().map(|(prefix, _)| prefix)
 }
@@ -46,14 +50,23 @@ pub fn is_never_public(address: IpAddr) -> bool {
 
 /// Whether a host with this address would be this one, or near it.
 pub fn is_private(address: IpAddr) -> bool {
-    class_of(address).is_some_and(|class| !matches!(class, Class::Multicast | Class::Reserved))
+    class_of(address)
+        .is_some_and(|class| !matches!(class, Class::Multicast | Class::Reserved | Class::Nat64))
+}
+
+/// Whether the prefix is not public, and yet could be a network that some node reaches.
+pub fn may_be_behind_node(prefix: IpNet) -> bool {
+    TABLE.iter().any(|(range, class)| {
+        range.contains(&prefix)
+            && matches!(class, Class::Private | Class::CarrierNat | Class::Nat64)
+    })
 }
 
 /// What `GEOIP,lan` stands for, as in mihomo.
 pub fn lan() -> impl Iterator<Item = IpNet> {
     TABLE
         .into_iter()
-        .filter(|(_, class)| !matches!(class, Class::CarrierNat | Class::Reserved))
+        .filter(|(_, class)| !matches!(class, Class::CarrierNat | Class::Reserved | Class::Nat64))
         .map(|(prefix, _)| prefix)
 }
 
@@ -68,6 +81,11 @@ const fn v4([a, b, c, d]: [u8; 4], length: u8) -> IpNet {
 
 const fn v6(first: u16, length: u8) -> IpNet {
     let address = Ipv6Addr::new(first, 0, 0, 0, 0, 0, 0, 0);
+    IpNet::V6(Ipv6Net::new_assert(address, length))
+}
+
+const fn nat64(third: u16, length: u8) -> IpNet {
+    let address = Ipv6Addr::new(0x64, 0xff9b, third, 0, 0, 0, 0, 0);
     IpNet::V6(Ipv6Net::new_assert(address, length))
 }
 
@@ -89,6 +107,7 @@ mod tests {
             ("::1", [true, true, true]),
             ("fd00::1", [true, true, true]),
             ("fec0::1", [true, false, false]),
+            ("64:ff9b::1", [true, false, false]),
             ("2001:db8::1", [false, false, false]),
         ] {
             let ip: IpAddr = address.parse().unwrap();

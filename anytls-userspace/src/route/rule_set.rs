@@ -198,7 +198,7 @@ impl RuleSet {
     }
 
     /// Without our DNS no address has a name, so only sniffing can make domain rules apply.
-    pub(super) fn sniffs_unknown(&self) -> bool {
+    pub fn sniffs_unknown(&self) -> bool {
         self.config.sniff_unknown.unwrap_or(!self.answers_dns())
     }
 

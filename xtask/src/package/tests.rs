@@ -152,3 +152,37 @@ fn sh(folder: &Path, script: &str) -> String {
     sh.args(["-c", script]).env("LC_ALL", "C");
     shell::read(sh.current_dir(folder)).unwrap()
 }
+
+/// Runs `action` of the init script, with stand-ins for procd and a config that is broken or not.
+/// Returns the signals that it sent, and whether it asked for an instance.
+fn init_script(state: &str, action: &str) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    let script = shell::root().join("configs/openwrt/anytls-gateway.init");
+    let stand_ins = r#"PROG=true CONFIG=config PIDFILE=pid; echo 42 > pid
+        enabled() { true; }; logger() { cat >/dev/null; }; kill() { echo "$1"; }
+        procd_open_instance() { echo started; }; procd_set_param() { :; }
+        procd_close_instance() { :; }; start() { start_service; }; stop() { stop_service; }"#;
+    let all = format!(
+        ". '{}'\n{stand_ins}\n{state}\n({action}) || true",
+        script.display()
+    );
+    sh(folder.path(), &all).trim().replace('\n', " ")
+}
+
+#[test]
+fn the_init_script_tells_a_restart_from_a_stop_and_boots_with_a_broken_file() {
+    let (upgrade, disabled) = ("PKG_UPGRADE=1", "PKG_UPGRADE=1; enabled() { false; }");
+    let (broken, with_copy) = ("PROG=false", "PROG=false; touch config.last-good");
+    for (state, action, expected) in [
+        ("", "stop", ""),
+        ("", "restart", "-USR2 started"),
+        (upgrade, "stop; start", "-USR2 started"),
+        (disabled, "stop; start", ""),
+        (broken, "boot", ""),
+        (with_copy, "boot", "started"),
+        (with_copy, "start", ""),
+        (with_copy, "restart", ""),
+    ] {
+        assert_eq!(init_script(state, action), expected, "{state}: {action}");
+    }
+}

@@ -15,13 +15,16 @@ impl Suite {
         "failure::a_",
         "failure::after_",
         "failure::on_failure_",
+        "firewall::",
         "interfaces::",
+        "leaks::",
         "neighbours::",
+        "own_traffic::",
         "packets::",
         "tables::",
         "vm_only::",
     ]);
-    /// Both protocols and families, a crash, and the cases that only guests can run.
+    /// Both protocols and families, a crash, every program, and the cases that only guests can run.
     pub const SHORT: Self = Self(&[
         "failure::on_failure_block",
         "packets::fragments",

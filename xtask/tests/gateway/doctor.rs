@@ -4,6 +4,7 @@ use serde_json::Value;
 use xtask::lab::*;
 
 use crate::dns::nameserver;
+use crate::household::{Attach, Home};
 use crate::support::open_flows;
 
 /// Whether it exited with success, and the checks that it made.
@@ -151,4 +152,38 @@ fn dns_that_is_off_or_never_asked_is_named_there_and_in_the_log() {
     lab.lan.resolve(&format!("@{} a.example", ROUTER.v4));
     gateway.wait_log("the lack of DNS queries is over");
     assert_finds(&mended, "1 queries", (true, false));
+}
+
+/// What `doctor` says about one subject, with its remedy.
+pub fn detail(home: &Home, subject: &str) -> String {
+    let (_, checks) = doctor(&home.lab, &home.config());
+    let check = checks.iter().find(|check| check["subject"] == subject);
+    let check = check.unwrap_or_else(|| panic!("no {subject} in {checks:#?}"));
+    let [detail, remedy] =
+        ["detail", "remedy"].map(|part| check[part].as_str().unwrap_or_default());
+    format!("{detail}; {remedy}")
+}
+
+#[test]
+fn an_interface_that_cannot_be_meant_is_named_with_the_right_one() {
+    let mut home = Home::new(Attach::Preferred);
+    home.interfaces = "lan0, wan0, home, br-home";
+    home.lab.router.ip("link add br-home up type bridge
+         link add br-home.1 up type bridge
+         address add 10.0.1.1/24 dev br-home.1");
+    let status = home.start().status();
+    let (passed, checks) = doctor(&home.lab, &home.config());
+    assert!(!passed && status["interfaces"][0]["problem"].is_null());
+    let expected = [
+        ("wan0", "remove it from `lan.interfaces`"),
+        ("home", "list br-home instead"),
+        ("br-home", "list br-home.1 instead"),
+    ];
+    for (index, (name, remedy)) in expected.into_iter().enumerate() {
+        let subject = format!("interface {name}");
+        let check = checks.iter().find(|check| check["subject"] == subject);
+        assert_eq!(check.unwrap()["remedy"], remedy);
+        let problem = status["interfaces"][index + 1]["problem"].as_str();
+        assert!(problem.unwrap().ends_with(remedy), "{problem:?}");
+    }
 }

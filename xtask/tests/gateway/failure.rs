@@ -190,16 +190,6 @@ fn keep_busy(lan: &Host, done: &AtomicBool) {
     }
 }
 
-/// Tries TCP and UDP to the proxied origin, and expects no answer.
-fn knock(lan: &Host) {
-    for origin in ORIGIN {
-        let to = SocketAddr::new(origin, Service::Echo.port());
-        lan.udp_for(origin).send_to(b"a secret", to).unwrap();
-        let attempt = lan.run(|| TcpStream::connect_timeout(&to, Duration::from_millis(10)));
-        assert_eq!(attempt.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
-    }
-}
-
 #[test]
 fn a_start_removes_what_a_crash_left_on_other_interfaces() {
     for attach in ATTACHMENTS {
@@ -228,16 +218,6 @@ fn a_second_instance_and_cleanup_are_refused_while_one_runs() {
     assert!(refusal.contains("running"), "{refusal}");
     echo_on(&mut flow, 100).unwrap();
     assert_served(&home.lab.lan);
-}
-
-/// All that the gateway might change on the router, tcx aside.
-fn host_state(home: &Home) -> String {
-    home.lab.router.sh(
-        "ip -o link; ip -o address; ip rule; ip -6 rule; ip route show table all
-         tc qdisc; tc filter show dev lan0 ingress; tc filter show dev lan0 egress
-         nft list ruleset; ls /sys/fs/bpf
-         cd /proc/sys/net; grep -rs . ipv4/ip_forward ipv4/conf ipv6/conf || true",
-    )
 }
 
 fn counters_id(home: &Home) -> u64 {

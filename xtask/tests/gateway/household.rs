@@ -1,6 +1,7 @@
 //! What the datapath's tests share: routers and LANs as people have them.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::time::Duration;
 
 use xtask::lab::*;
 
@@ -28,6 +29,8 @@ pub struct Home {
     pub server: Server,
     /// The config's `lan.interfaces`.
     pub interfaces: &'static str,
+    /// The other keys of `lan`, with commas between them.
+    pub lan_keys: &'static str,
     pub on_failure: &'static str,
     pub attach: Attach,
 }
@@ -40,6 +43,7 @@ impl Home {
             lab,
             server,
             interfaces: LAN_INTERFACE,
+            lan_keys: "",
             on_failure: "direct",
             attach,
         }
@@ -47,7 +51,12 @@ impl Home {
 
     pub fn config(&self) -> String {
         let rest = format!("on-failure: {}\n{SPLIT_RULES}", self.on_failure);
-        config(&[self.server.node()], &rest).replacen(LAN_INTERFACE, self.interfaces, 1)
+        let usual = config(&[self.server.node()], &rest);
+        let others = &usual[usual.find("proxies:").unwrap()..];
+        format!(
+            "lan: {{interfaces: [{}], {}}}\n{others}",
+            self.interfaces, self.lan_keys
+        )
     }
 
     pub fn spawn(&self) -> Gateway {
@@ -94,14 +103,69 @@ impl Home {
         device
     }
 
+    /// A `wan0` with no link header, as a PPP link has. The Ethernet one must be gone.
+    pub fn dial_up(&self) -> Tun {
+        let Lab {
+            router, internet, ..
+        } = &self.lab;
+        let link = router.tun(WAN_INTERFACE, internet, 1492);
+        router.add_address(WAN_INTERFACE, WAN);
+        internet.add_address(WAN_INTERFACE, ISP);
+        internet.ip(&format!(
+            "route replace 192.0.2.0/24 dev wan0
+             route replace 2001:db8:1::/48 dev wan0
+             route replace local 203.0.113.0/24 dev lo src {}",
+            ISP.v4
+        ));
+        router.ip("route replace 0.0.0.0/0 dev wan0\nroute replace ::/0 dev wan0");
+        link
+    }
+
+    /// Makes the router a side router with one arm, and returns the main router beside it.
+    pub fn move_aside(&self) -> Host {
+        let Lab {
+            lan,
+            router,
+            internet,
+            ..
+        } = &self.lab;
+        let main = Host::new();
+        router.ip("link delete lan0\nlink delete wan0");
+        main.ip("link add br-lan up type bridge");
+        for (port, device, name, address) in
+            [("p0", router, "lan0", ROUTER), ("p1", lan, "eth0", CLIENT)]
+        {
+            main.link(port, device, name);
+            main.ip(&format!("link set {port} master br-lan"));
+            device.add_address(name, address);
+        }
+        main.link("wan0", internet, "eth0");
+        main.add_address("br-lan", on_lan(254));
+        main.add_address("wan0", WAN);
+        internet.add_address("eth0", ISP);
+        main.sysctl("net.ipv4.ip_forward", "1");
+        // Its switch is only a switch, as on OpenWrt.
+        main.sh("echo 0 > /proc/sys/net/bridge/bridge-nf-call-iptables || true");
+        main.nft(
+        "table ip stateful {
+            chain out { type nat hook postrouting priority srcnat; oifname wan0 masquerade; }
+            chain through { type filter hook forward priority 0; oifname wan0 ct state invalid drop; }
+        }",
+    );
+        main.default_route(ISP);
+        router.default_route(on_lan(254));
+        lan.default_route(ROUTER);
+        main
+    }
+
     /// Counts the packets for `ORIGIN` that come in from the router, and so not through the tunnel.
     pub fn watch_for_leaks(&self) {
         self.lab.internet.nft(&format!(
             "table inet watch {{
                 chain leaks {{
                     type filter hook prerouting priority -500
-                    iifname eth0 ip daddr {} counter
-                    iifname eth0 ip6 daddr {} counter
+                    iifname != lo ip daddr {} counter
+                    iifname != lo ip6 daddr {} counter
                 }}
             }}",
             ORIGIN.v4, ORIGIN.v6
@@ -132,9 +196,12 @@ impl Home {
                     type filter hook forward priority filter; policy drop
                     {forward_first}
                     ct state vmap {{ established : accept, related : accept, invalid : drop }}
+                    jump user
                     iifname {{ lan0, guest0 }} oifname wan0 accept
                     ct status dnat accept
                     jump refuse
+                }}
+                chain user {{
                 }}
                 chain syn_flood {{
                     limit rate 25/second burst 50 packets return
@@ -208,6 +275,57 @@ pub fn assert_refused<T: std::fmt::Debug>(outcome: anyhow::Result<T>) {
 pub fn wait_serving(gateway: &Gateway, interface: &str, times: usize) {
     let line = format!("serving {interface} through");
     wait_until(&line, || gateway.log_lines(&line).len() >= times);
+}
+
+/// Tries TCP and UDP to the proxied origin, and expects no answer.
+pub fn knock(lan: &Host) {
+    for origin in ORIGIN {
+        let to = SocketAddr::new(origin, Service::Echo.port());
+        lan.udp_for(origin).send_to(b"a secret", to).unwrap();
+        let attempt = lan.run(|| TcpStream::connect_timeout(&to, Duration::from_millis(10)));
+        assert_eq!(attempt.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+    }
+}
+
+/// All that the gateway might change on the router, tcx aside.
+pub fn host_state(home: &Home) -> String {
+    home.lab.router.sh(
+        "ip -o link; ip -o address; ip rule; ip -6 rule; ip route show table all
+         tc qdisc; tc filter show dev lan0 ingress; tc filter show dev lan0 egress
+         nft list ruleset; ls /sys/fs/bpf
+         cd /proc/sys/net; grep -rs . ipv4/ip_forward ipv4/conf ipv6/conf || true",
+    )
+}
+
+/// Waits until the gateway has attached to the routed `interface` this many times.
+#[track_caller]
+pub fn wait_watching(gateway: &Gateway, interface: &str, times: usize) {
+    let line = format!("watching what leaves by {interface}");
+    wait_until(&line, || gateway.log_lines(&line).len() >= times);
+    // It is answered once the gateway has finished with the network.
+    gateway.cli(&["reload"]).unwrap();
+}
+
+/// Waits until this many addresses of nodes are direct.
+#[track_caller]
+pub fn wait_exempt(lab: &Lab, count: usize) {
+    wait_until("the nodes' exemptions", || {
+        let dump = lab
+            .router
+            .sh("bpftool -j map dump pinned /sys/fs/bpf/anytls/anytls_servers");
+        serde_json::from_str::<Vec<serde_json::Value>>(&dump)
+            .unwrap()
+            .len()
+            == count
+    });
+}
+
+pub fn syn_retransmissions(host: &Host) -> u64 {
+    kernel_counter(host, "TcpExtTCPSynRetrans")
+}
+
+pub fn kernel_counter(host: &Host, name: &str) -> u64 {
+    numbers_after(name, &host.sh(&format!("nstat -asz {name}")))[0]
 }
 
 /// The number that follows each `label` in a tool's output.

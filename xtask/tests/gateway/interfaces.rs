@@ -175,39 +175,8 @@ fn a_network_restart_is_repaired_and_logged_once() {
 #[test]
 fn a_side_router_with_one_arm_proxies_and_forwards() {
     let home = Home::new(Attach::Preferred);
-    let Lab {
-        lan,
-        router,
-        internet,
-        ..
-    } = &home.lab;
-    let main = Host::new();
-    router.ip("link delete lan0\nlink delete wan0");
-    main.ip("link add br-lan up type bridge");
-    for (port, device, name, address) in
-        [("p0", router, "lan0", ROUTER), ("p1", lan, "eth0", CLIENT)]
-    {
-        main.link(port, device, name);
-        main.ip(&format!("link set {port} master br-lan"));
-        device.add_address(name, address);
-    }
-    main.link("wan0", internet, "eth0");
-    main.add_address("br-lan", on_lan(254));
-    main.add_address("wan0", WAN);
-    internet.add_address("eth0", ISP);
-    main.sysctl("net.ipv4.ip_forward", "1");
-    // Its switch is only a switch, as on OpenWrt.
-    main.sh("echo 0 > /proc/sys/net/bridge/bridge-nf-call-iptables || true");
-    main.nft(
-        "table ip stateful {
-            chain out { type nat hook postrouting priority srcnat; oifname wan0 masquerade; }
-            chain through { type filter hook forward priority 0; oifname wan0 ct state invalid drop; }
-        }",
-    );
-    main.default_route(ISP);
-    router.default_route(on_lan(254));
-    lan.default_route(ROUTER);
-
+    let _main = home.move_aside();
+    let lan = &home.lab.lan;
     let _gateway = home.start();
     assert_route(lan, ORIGIN, Route::Tunnel);
     assert_route(lan, [ORIGIN_B.v4], Route::Router);

@@ -281,3 +281,31 @@ fn only_the_router_itself_reaches_its_loopback_through_the_port() {
         ask(&lab.lan, ROUTER.v4).unwrap_err();
     }
 }
+
+#[test]
+fn a_whole_https_url_is_fetched_over_tls_as_openwrts_wget_expects() {
+    let lab = Lab::new();
+    let server = lab.server();
+    let site = lab.website(&ORIGIN.v4.to_string(), ORIGIN);
+    site.put("index", "packages");
+    let trust =
+        |command: &mut std::process::Command| _ = command.env("SSL_CERT_FILE", lab.ca.path());
+    let _gateway = lab.spawn_gateway(&yaml(&server, ""), trust).ready();
+    let get = |host: String| {
+        let mut stream = lab.router.connect(PROXY).unwrap();
+        write!(
+            stream,
+            "GET https://{host}/index HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n"
+        )
+        .unwrap();
+        std::io::read_to_string(stream).unwrap()
+    };
+    let page = get(ORIGIN.v4.to_string());
+    assert!(
+        page.starts_with("HTTP/1.1 200") && page.ends_with("packages"),
+        "{page}"
+    );
+    // The certificate is not for this address.
+    assert!(get(format!("[{}]", ORIGIN.v6)).starts_with("HTTP/1.1 502"));
+    assert_eq!(site.routes("index"), [Route::Tunnel]);
+}

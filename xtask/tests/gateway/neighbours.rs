@@ -37,13 +37,6 @@ fn openwrts_firewall_neither_hinders_proxying_nor_is_opened_by_it() {
     lan.connect((ROUTER.v4, 22)).unwrap();
 }
 
-fn syn_retransmissions(host: &Host) -> u64 {
-    numbers_after(
-        "TcpExtTCPSynRetrans",
-        &host.sh("nstat -asz TcpExtTCPSynRetrans"),
-    )[0]
-}
-
 #[test]
 fn reverse_path_filters_and_src_valid_mark_change_nothing() {
     let home = Home::new(Attach::Preferred);
@@ -283,6 +276,8 @@ fn what_is_not_for_the_internet_never_meets_the_rules() {
     assert_eq!(home.counter("proxied_packets"), 0);
 
     // A device with its own client for the node is not tunnelled twice; other ports are.
+    lan.echo(ORIGIN.v4).unwrap();
+    wait_exempt(&home.lab, 1);
     let _direct = lan.connect(home.server.endpoint()).unwrap();
     let is_client = |peer: SocketAddr| peer.ip().to_canonical() == CLIENT.v4;
     wait_until("the device's own session", || {

@@ -94,3 +94,38 @@ fn direct_flows_are_offloaded_and_proxied_ones_stay_proxied() {
     assert_carries_large_packets(lan);
     assert_eq!(home.leaks(), 0);
 }
+
+#[test]
+#[ignore = "needs the nft_flow_offload and wireguard modules: run `cargo xtask vm`"]
+fn the_firewall_and_the_routers_traffic_work_beside_a_flowtable_and_a_kernel_tunnel() {
+    let mut home = Home::new(Attach::Preferred);
+    home.lan_keys = "firewall: obey, router: true";
+    let Lab {
+        lan,
+        router,
+        internet,
+        ..
+    } = &home.lab;
+    router.nft(
+        "table inet fw4 { flowtable ft { hook ingress priority 0; devices = { lan0, wan0 }; }; }",
+    );
+    home.load_fw4("meta l4proto { tcp, udp } flow add @ft");
+    home.watch_for_leaks();
+    let _gateway = home.start();
+    for host in [lan, router] {
+        assert_route(host, ORIGIN, Route::Tunnel);
+        assert_route(host, [ORIGIN_B.v4], Route::Router);
+    }
+    assert_eq!(home.leaks(), 0);
+
+    // The rules would proxy the peer's address.
+    let peer = internet.bind_udp((STRANGER.v4, 51820));
+    router.sh(&format!(
+        "umask 077; wg genkey > /run/key
+         ip link add wg0 up type wireguard
+         wg set wg0 private-key /run/key peer $(wg genkey | wg pubkey) endpoint {}:51820 \
+            allowed-ips 10.7.0.0/24 persistent-keepalive 1",
+        STRANGER.v4
+    ));
+    assert_eq!(peer.recv_from(&mut [0]).unwrap().1.ip(), WAN.v4);
+}

@@ -16,6 +16,7 @@ use serde::Serialize;
 use super::json::print_json;
 use super::layout;
 use crate::control::{self, Audit, Request, Status};
+use crate::datapath;
 use screen::Screen;
 
 /// How long a mismatch must last. The maps lag the daemon by up to a second.
@@ -59,7 +60,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
         return watch::run(out, socket, options.json);
     }
     let audit = (!options.no_audit).then(|| audit(socket)).transpose();
-    let status: Status = control::ask(socket, &Request::Status)?;
+    let status: Status = control::ask(socket, &Request::Status).map_err(with_block)?;
     // The status matters most when the daemon is too short of descriptors to be audited.
     let (audit, failure) = match audit {
         Ok(audit) => (audit, None),
@@ -89,6 +90,13 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
         (Some(error), _) => Err(error),
         (_, Some(audit)) if !audit.mismatches.is_empty() => Ok(MISMATCH_EXIT.into()),
         _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn with_block(error: anyhow::Error) -> anyhow::Error {
+    match datapath::left_behind() {
+        Some(block) => anyhow::anyhow!("{error:#}\n{block}"),
+        None => error,
     }
 }
 

@@ -137,8 +137,13 @@ impl Screen<'_> {
             }
             (None, None) => format!("{} (not attached)", lan.name),
         };
-        let interfaces = &self.status.interfaces;
-        let described: Vec<_> = interfaces.iter().map(describe).collect();
+        let unserved = self
+            .status
+            .routed_interfaces
+            .iter()
+            .filter(|it| it.problem.is_some());
+        let interfaces: Vec<_> = self.status.interfaces.iter().chain(unserved).collect();
+        let described: Vec<_> = interfaces.iter().copied().map(describe).collect();
         let text = if described.is_empty() {
             "none".into()
         } else {

@@ -29,9 +29,14 @@ const IDLE_LIMIT: Duration = Duration::from_secs(10);
 
 impl Inbound {
     /// The query in a LAN client's message to port 53, if it is ours to answer.
-    pub(super) fn intercept(&self, client: IpAddr, message: &[u8]) -> Option<Query> {
-        let message = self.dns.intercepts(client).then_some(message)?;
-        Query::parse(message).filter(Query::wants_recursion)
+    pub(super) fn intercept(
+        &self,
+        client: IpAddr,
+        server: IpAddr,
+        message: &[u8],
+    ) -> Option<Query> {
+        let message = self.dns.intercepts(client, server).then_some(message)?;
+        Query::parse(message).filter(|query| self.dns.takes(client, query))
     }
 
     /// Answers in the background, unless too many are waiting.
@@ -55,7 +60,13 @@ impl Inbound {
                 interface: device.as_ref().map(|device| &*device.interface),
             };
             // A forwarder on the router asks for devices that we cannot tell apart.
-            let asker = (!client.is_loopback()).then_some(&asker);
+            let is_router = inbound.dns.is_router(client);
+            let asker = (!client.is_loopback() && !is_router).then_some(&asker);
+            let entrance = if is_router {
+                Entrance::Listener
+            } else {
+                entrance
+            };
             send(inbound.dns.answer(&query, asker, entrance, carrier).await);
         });
     }
@@ -65,14 +76,19 @@ impl Inbound {
         self: &Arc<Self>,
         mut client: ClientSocket,
         source: SocketAddr,
+        server: IpAddr,
         mut first: Vec<u8>,
     ) -> Option<(ClientSocket, Vec<u8>)> {
-        if !self.dns.intercepts(source.ip()) {
+        if !self.dns.intercepts(source.ip(), server) {
             return Some((client, first));
         }
         let read = timeout(IDLE_LIMIT, read_first(&mut client, &mut first)).await;
         match read.unwrap_or(Ok(None)).ok()? {
-            Some(end) if self.intercept(source.ip(), &first[2..end]).is_some() => {
+            Some(end)
+                if self
+                    .intercept(source.ip(), server, &first[2..end])
+                    .is_some() =>
+            {
                 (self.converse(client, source.ip(), &first, Entrance::Intercepted)).await;
                 None
             }

@@ -20,6 +20,7 @@ use super::connection::{Connection, HANDSHAKE_LIMIT};
 use crate::flow::{Error, InboundKind};
 use crate::inbound::client::ClientSocket;
 use crate::net::Address;
+use crate::net::http::{Io, secure};
 use crate::outbound::Tunnel;
 
 /// Also the limit on a message's headers.
@@ -102,27 +103,36 @@ async fn answer(
             *tunnel.lock() = Some(to);
             return plain(StatusCode::OK, "");
         }
-    } else if uri.scheme_str() == Some("http")
-        && let Some(to) = to(uri.port_u16().or(Some(80)))
+    } else if let Some(usual_port) = usual_port(uri)
+        && let Some(to) = to(uri.port_u16().or(Some(usual_port)))
     {
         return (forward(connection, to, request).await).unwrap_or_else(|_| {
             plain(
                 StatusCode::BAD_GATEWAY,
-                "the destination is rejected, or cannot be reached\n",
+                "the destination is rejected, cannot be reached, or has a bad certificate\n",
             )
         });
     }
     plain(
         StatusCode::BAD_REQUEST,
-        "this is a proxy: it takes CONNECT with a host and port, or a whole http:// URL\n",
+        "this is a proxy: it takes CONNECT with a host and port, or a whole URL\n",
     )
+}
+
+/// OpenWrt's `wget` asks for `https://` URLs in the same way, and leaves TLS to the proxy.
+fn usual_port(uri: &Uri) -> Option<u16> {
+    match uri.scheme_str()? {
+        "http" => Some(80),
+        "https" => Some(443),
+        _ => None,
+    }
 }
 
 async fn forward(
     connection: &Connection,
     to: Address,
     mut request: Request<Incoming>,
-) -> hyper::Result<Answer> {
+) -> anyhow::Result<Answer> {
     let uri = std::mem::take(request.uri_mut());
     *request.uri_mut() = uri
         .path_and_query()
@@ -149,6 +159,10 @@ async fn forward(
         // Asked for only if the flow was cut.
         Err(Error::Closed)
     });
+    let stream: Box<dyn Io> = match uri.host().filter(|_| uri.scheme_str() == Some("https")) {
+        Some(host) => Box::new(Box::pin(secure(host.trim_matches(['[', ']']), stream)).await?),
+        None => Box::new(stream),
+    };
     let (mut sender, driver) = hyper::client::conn::http1::Builder::new()
         .max_buf_size(BUFFER_BYTES)
         .preserve_header_case(true)

@@ -131,8 +131,9 @@ impl<R: Replies> UdpFlows<R> {
     }
 
     pub fn forward(&mut self, now: Instant, client: SocketAddr, to: Address, data: &[u8]) {
-        if matches!(to, Address::Ip(to) if to.port() == dns::PORT)
-            && self.intercept(client, &to, data)
+        if let Address::Ip(server) = to
+            && server.port() == dns::PORT
+            && self.intercept(client, server, data)
         {
             return;
         }
@@ -157,13 +158,13 @@ impl<R: Replies> UdpFlows<R> {
     }
 
     /// Returns whether the datagram is a DNS query, and will be answered.
-    fn intercept(&self, client: SocketAddr, to: &Address, data: &[u8]) -> bool {
+    fn intercept(&self, client: SocketAddr, server: SocketAddr, data: &[u8]) -> bool {
         let query = (self.inbound_kind == InboundKind::Lan)
-            .then(|| self.inbound.intercept(client.ip(), data));
+            .then(|| self.inbound.intercept(client.ip(), server.ip(), data));
         let Some(query) = query.flatten() else {
             return false;
         };
-        let (replies, to) = (self.replies.clone(), to.clone());
+        let (replies, to) = (self.replies.clone(), Address::Ip(server));
         let origin = (client.ip(), Entrance::Intercepted, Carrier::Datagram);
         self.inbound.answer(query, origin, move |reply| {
             replies.send(&to, client, &[&reply]);

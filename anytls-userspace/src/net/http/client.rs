@@ -7,6 +7,7 @@ use hyper::body::Bytes;
 use hyper::{StatusCode, header};
 use rustls::pki_types::ServerName;
 use tokio::time::timeout;
+use tokio_rustls::client::TlsStream;
 
 use super::connection::{Connection, Io};
 use super::error::Error;
@@ -35,15 +36,20 @@ pub async fn open(url: &Url, stream: impl Io) -> Result<Connection, Error> {
     if !url.secure {
         return Connection::open(stream).await;
     }
+    Connection::open(secure(&url.host, stream).await?).await
+}
+
+/// Starts TLS on a stream to `host`, whose certificate the system's roots must vouch for.
+pub async fn secure<S: Io>(host: &str, stream: S) -> Result<TlsStream<S>, Error> {
     let options = TlsOptions {
-        server_name: ServerName::try_from(url.host.clone()).map_err(|_| Error::Url)?,
+        server_name: ServerName::try_from(host.to_owned()).map_err(|_| Error::Url)?,
         alpn: vec!["http/1.1".into()],
         trust: Trust::SystemRoots,
     };
     let config = client_config(&options).map_err(|error| Error::Tls(error.to_string()))?;
     let handshake = tokio_rustls::TlsConnector::from(config).connect(options.server_name, stream);
     let secured = timeout(HANDSHAKE_LIMIT, handshake).await?;
-    Connection::open(secured.map_err(explain_handshake)?).await
+    secured.map_err(explain_handshake)
 }
 
 pub fn explain_handshake(error: io::Error) -> Error {

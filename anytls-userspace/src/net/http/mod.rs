@@ -8,7 +8,7 @@ mod error;
 mod url;
 
 pub use body::consume;
-pub use client::{USER_AGENT, explain_handshake, head, open};
+pub use client::{USER_AGENT, explain_handshake, head, open, secure};
 pub use connection::{Connection, Io, read_body};
 pub use cookies::Cookies;
 pub use error::{Error, MAX_REDIRECTS};

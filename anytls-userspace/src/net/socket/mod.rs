@@ -15,8 +15,10 @@ use std::mem::MaybeUninit;
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use anytls_common::datapath::DAEMON_PRIORITY;
 use socket2::{Domain, Socket, Type};
 
 pub use account::UNSENT_LIMIT;
@@ -31,9 +33,20 @@ pub struct SocketOptions {
     pub interface: Option<String>,
 }
 
+static IDENTIFIES_OWN: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process's outgoing sockets are to be known by `lan.router`, and left alone.
+pub fn identify_own(wanted: bool) {
+    IDENTIFIES_OWN.store(wanted, Relaxed);
+}
+
 /// A non-blocking socket that leaves by the configured WAN.
 pub fn outgoing(to: SocketAddr, kind: Type, options: &SocketOptions) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(to), kind.nonblocking(), None)?;
+    if IDENTIFIES_OWN.load(Relaxed) {
+        // Refused only to a user who could not have started the datapath.
+        let _ = socket.set_priority(DAEMON_PRIORITY);
+    }
     if let Some(mark) = options.routing_mark {
         socket.set_mark(mark.get())?;
     }
