@@ -306,7 +306,11 @@ async fn a_declared_decoy_leaves_the_hello_as_it_was() {
     for concessions in [Concessions::default(), declared] {
         let new = || Client::new(&options(Trust::Anything), BROWSERS[1], None, concessions);
         let hello = first_hello(&new().unwrap()).await.extensions.into_iter();
-        shapes.push(Vec::from_iter(hello.map(|(kind, body)| (kind, body.len()))));
+        shapes.push(
+            hello
+                .map(|(kind, body)| (kind, body.len()))
+                .collect::<Vec<_>>(),
+        );
         let (client, server) = (new().unwrap(), Identity::new().server(Mode::Retry));
         connect(&client, &server).await.unwrap();
         assert_eq!(
@@ -321,7 +325,7 @@ async fn a_declared_decoy_leaves_the_hello_as_it_was() {
 async fn with_no_browser_the_only_share_is_x25519() {
     let hello = first_hello(&client(None, Trust::Anything)).await;
     let shares = entries(hello.get(kind::KEY_SHARES).unwrap()).unwrap();
-    assert_eq!(Vec::from_iter(shares.iter().map(|it| it.0)), [0x001d]);
+    assert_eq!(shares.iter().map(|it| it.0).collect::<Vec<_>>(), [0x001d]);
     assert_eq!((hello.get(kind::ALPN), hello.get(kind::ECH)), (None, None));
 }
 
