@@ -99,6 +99,8 @@ fn the_first_config_of_the_readme_opens_a_blocked_site() {
 #[test]
 fn the_config_in_the_package_opens_a_blocked_site_once_it_has_a_link() {
     let shipped = include_str!("../../../configs/openwrt/config.yaml");
+    // The lab has an address of its own for the public resolvers, which only the node can reach.
+    let shipped = shipped.replace("1.1.1.1", &far(54).v4.to_string());
     opens_a_blocked_site(&shipped.replace("# - anytls://", "- anytls://"));
 }
 

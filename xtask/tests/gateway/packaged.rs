@@ -81,6 +81,12 @@ fn dnsmasq_keeps_its_say_and_proxied_names_do_not_leak() {
     assert_eq!(home.leaks(), 0);
     assert_eq!(gateway.log_lines("WARN"), [""; 0]);
 
+    // A network that is not proxied shares dnsmasq, so a fake address would lead it nowhere.
+    router.nft("insert rule inet fw4 input iifname guest0 accept");
+    let guest = home.plug_in("guest0", 1);
+    let answer = guest.resolve(&format!("@{} blocked.example", in_subnet(1, 1).v4));
+    assert_eq!(guest.route(answer[0]).unwrap(), Route::Router);
+
     gateway.kill();
     assert_eq!(lan.resolve("blocked.example"), [ORIGIN.v4]);
     assert_eq!(modem.routes("blocked.example"), [Route::Router]);
