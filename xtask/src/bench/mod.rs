@@ -5,6 +5,7 @@ mod budget;
 mod bulk;
 mod direct;
 mod downloads;
+mod firewall;
 mod first_byte;
 mod kernel;
 mod memory;
@@ -50,6 +51,8 @@ enum Row {
     Upload,
     /// CPU per short flow
     Short,
+    /// What `lan.firewall: obey` adds to a short flow
+    Firewall,
     /// CPU per datagram
     Udp,
     /// Memory at rest and with 2,000 flows
@@ -143,6 +146,7 @@ impl Row {
             Self::Download => bulk::download,
             Self::Upload => bulk::upload,
             Self::Short => small::short_flows,
+            Self::Firewall => firewall::obey_against_skip,
             Self::Udp => small::datagrams,
             Self::Memory => memory::resident,
             Self::FirstByte => return first_byte::after_quiet(stage, turns, note),
