@@ -76,6 +76,8 @@ enum Command {
     Lists(lists::Options),
     /// Make the running gateway read its config again; open flows continue
     Reload,
+    /// Put `on-failure: block` in force ahead of the gateway, as its service does at boot
+    Prepare(ConfigFile),
     /// Remove all kernel state that a stopped gateway has left, lifting `on-failure: block`
     Cleanup,
     /// Check this system and each node, and say how to fix what fails
@@ -110,6 +112,7 @@ pub fn main() -> ExitCode {
         Command::Nodes(options) => nodes::run(out, &socket, options),
         Command::Lists(options) => lists::run(out, &socket, options),
         Command::Reload => reload(out, &socket),
+        Command::Prepare(file) => prepare(out, &file.path),
         Command::Cleanup => cleanup(out, &socket),
         Command::Doctor(options) => doctor::run(out, &socket, &options),
     });
@@ -152,6 +155,15 @@ fn reload(out: &mut impl Write, socket: &Path) -> Result<ExitCode> {
         control::ask(socket, &Request::Reload).map_err(|error| error.context("not reloaded"))?;
     print_warnings(out, &warnings)?;
     writeln!(out, "reloaded")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn prepare(out: &mut impl Write, path: &Path) -> Result<ExitCode> {
+    if datapath::prepare(&daemon::load_config(path)?)? {
+        writeln!(out, "the LAN is blocked until the gateway serves it")?;
+    } else {
+        writeln!(out, "the config asks for no block")?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 

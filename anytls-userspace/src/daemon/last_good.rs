@@ -8,7 +8,7 @@ use tokio::task::spawn_blocking;
 use tracing::warn;
 
 use super::setup::Setup;
-use crate::config::{Error, Rank, Warning};
+use crate::config::{self, Config, Error, Rank, Warning, Warnings};
 use crate::file::{self, Stamp};
 
 /// A config file as it was before it was read.
@@ -63,6 +63,15 @@ pub fn load(path: &Path) -> Result<(Setup, Option<Candidate>), Error> {
     setup.warnings.insert(0, message.clone());
     (setup.config_warnings).add(Warning::new(Rank::Security, message));
     Ok((setup, None))
+}
+
+/// Like [`load`], but quick: it reads none of the files that the config names.
+pub fn load_config(path: &Path) -> Result<Config, Error> {
+    let load = |path: &Path| config::load(path, &mut Warnings::default());
+    load(path).or_else(|error| {
+        let copy = path.is_file().then(|| load(&copy_of(path)).ok());
+        copy.flatten().ok_or(error)
+    })
 }
 
 /// Beside the file, so that its relative paths mean the same.

@@ -13,6 +13,7 @@ mod remote;
 mod run;
 mod setup;
 
+pub use last_good::load_config;
 pub use names::NameKeeper;
 pub use run::run;
 pub use setup::Setup;

@@ -23,6 +23,8 @@ const TCP_IDLE_TICKS: u32 = 80_000;
 const CROWDED_TCP_IDLE_TICKS: u32 = 600;
 /// By then the daemon has given up on the handshake.
 const OPENING_TICKS: u32 = 64;
+/// Longer than a stop takes.
+const STOP_TICKS: u32 = 5;
 
 type FlowMap = HashMap<MapData, FlowKey, Flow>;
 
@@ -75,9 +77,12 @@ impl Flows {
         self.keep_answered_direct();
     }
 
-    /// For the next run, when the tables will not outlive this one.
+    /// For a next run that cannot read the tables.
     pub fn save(&self) -> std::io::Result<()> {
-        let all = entries(&self.tcp).chain(entries(&self.udp));
+        // The stop has just reset the open connections, and a device may have missed that.
+        let now = now();
+        let recent = entries(&self.brief).filter(|(_, flow)| flow.idle(now) <= STOP_TICKS);
+        let all = entries(&self.tcp).chain(entries(&self.udp)).chain(recent);
         saved::store(
             all.filter(|(_, flow)| flow.proxied == 1)
                 .map(|(key, _)| key),

@@ -2,6 +2,7 @@
 //! See `docs/datapath.md`.
 
 mod attach;
+mod block;
 mod devices;
 mod fake;
 mod flows;
@@ -12,6 +13,7 @@ mod lock;
 mod namespace;
 mod netlink;
 mod network;
+mod nftables;
 mod pins;
 mod probe;
 mod problem;
@@ -43,6 +45,7 @@ use tokio::task::JoinSet;
 use tracing::warn;
 
 pub use anytls_common::datapath::Counters;
+pub use block::{left_behind, prepare};
 pub use devices::{Device, DeviceLink};
 pub use fake::FakePrefixes;
 pub use interface::Interface;
@@ -51,7 +54,7 @@ pub use problem::Problem;
 pub use readiness::readable;
 pub use rules::{NamedAddresses, NodeArray, RuleMaps, RuleSwitch};
 pub use sockets::Listeners;
-pub use supervisor::{cleanup, left_behind};
+pub use supervisor::cleanup;
 pub use udp::{Replier, UdpIngress};
 pub use watchdog::watchdog;
 

@@ -1,4 +1,4 @@
-//! Requests to rtnetlink, and its notifications.
+//! Requests over netlink, and the notifications of rtnetlink.
 
 use std::io;
 
@@ -6,7 +6,7 @@ use netlink_packet_core::{
     Emitable, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_EXCL, NLM_F_REPLACE,
     NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer, NlasIterator,
 };
-use netlink_sys::protocols::NETLINK_ROUTE;
+use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use netlink_sys::{Socket, SocketAddr};
 use tokio::io::unix::AsyncFd;
 
@@ -23,9 +23,30 @@ pub struct Netlink {
     sequence: u32,
 }
 
+/// A message's body, already encoded.
+pub struct Raw(pub Vec<u8>);
+
+impl Emitable for Raw {
+    fn buffer_len(&self) -> usize {
+        self.0.len()
+    }
+
+    fn emit(&self, buffer: &mut [u8]) {
+        buffer[..self.0.len()].copy_from_slice(&self.0);
+    }
+}
+
 impl Netlink {
     pub fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        Self::connect(NETLINK_ROUTE)
+    }
+
+    pub fn open_netfilter() -> io::Result<Self> {
+        Self::connect(NETLINK_NETFILTER)
+    }
+
+    fn connect(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         // Only the kernel can write to a socket that is connected to it.
         socket.connect(&SocketAddr::new(0, 0))?;
@@ -39,6 +60,20 @@ impl Netlink {
     pub fn change(&mut self, kind: u16, flags: u16, message: &dyn Emitable) -> io::Result<()> {
         self.exchange(kind, flags | NLM_F_ACK, message, &mut |_| {})?;
         Ok(())
+    }
+
+    /// Makes all the changes between the first message and the last, or none of them.
+    pub fn batch(&mut self, messages: &[(u16, u16, Raw)]) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut bytes = Vec::new();
+        for (index, (kind, flags, body)) in messages.iter().enumerate() {
+            // An error about any message comes before the last change is acknowledged.
+            let is_last_change = index + 2 == messages.len();
+            let ack = if is_last_change { NLM_F_ACK } else { 0 };
+            bytes.extend(self.encode(*kind, flags | ack, body)?);
+        }
+        self.socket.send(&bytes, 0)?;
+        self.receive(&mut |_| {}).map(drop)
     }
 
     /// Lists the objects that `read` accepts, starting again if they change on the way.
@@ -66,7 +101,12 @@ impl Netlink {
         message: &dyn Emitable,
         each: &mut dyn FnMut(&[u8]),
     ) -> io::Result<bool> {
-        self.send(kind, flags, message)?;
+        self.sequence = self.sequence.wrapping_add(1);
+        self.socket.send(&self.encode(kind, flags, message)?, 0)?;
+        self.receive(each)
+    }
+
+    fn receive(&self, each: &mut dyn FnMut(&[u8])) -> io::Result<bool> {
         let mut consistent = true;
         loop {
             let datagram = match self.socket.recv_from_full() {
@@ -94,8 +134,7 @@ impl Netlink {
         }
     }
 
-    fn send(&mut self, kind: u16, flags: u16, message: &dyn Emitable) -> io::Result<()> {
-        self.sequence = self.sequence.wrapping_add(1);
+    fn encode(&self, kind: u16, flags: u16, message: &dyn Emitable) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; HEADER_BYTES + message.buffer_len()];
         message.emit(&mut bytes[HEADER_BYTES..]);
         let length = u32::try_from(bytes.len()).map_err(io::Error::other)?;
@@ -104,7 +143,7 @@ impl Netlink {
         header.set_message_type(kind);
         header.set_flags(flags | NLM_F_REQUEST);
         header.set_sequence_number(self.sequence);
-        self.socket.send(&bytes, 0).map(drop)
+        Ok(bytes)
     }
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 
 use super::Problem;
 use super::attach::{self, Method};
+use super::block::left_behind;
 use super::interface::{device_of_network, objection};
 use super::namespace::Namespace;
 use super::netlink::Netlink;
@@ -11,7 +12,6 @@ use super::network::{Framing, Link, Network};
 use super::programs::Object;
 use super::routed::NO_EGRESS_HOOK;
 use super::settings::LanSettings;
-use super::supervisor::left_behind;
 use super::veth::Veth;
 use crate::config::Config;
 use crate::net::socket;

@@ -1,5 +1,5 @@
-//! The proxied flows of a run that left nothing in the kernel. Without them, the next run would
-//! take a call that has gone on meanwhile for one that was always direct.
+//! The proxied flows of a run that has stopped, for a next run that finds no flow tables or has
+//! another layout for them. It would take those flows for ones that were always direct.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};

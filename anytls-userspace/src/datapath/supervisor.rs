@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::attach::{self, Hook, Method};
+use super::block::Block;
 use super::flows::{self, Flows};
 use super::interface::{self, Interface};
 use super::local::LocalPrefixes;
@@ -25,7 +26,7 @@ use super::routed::{Attacher, RoutedLinks};
 use super::rules::InterfaceTags;
 use super::settings::LanSettings;
 use super::veth::{self, Veth};
-use super::{Problem, fake, pins, saved};
+use super::{Problem, fake, nftables, pins, saved};
 use crate::config::{Config, OnFailure};
 use crate::net::socket;
 
@@ -49,6 +50,7 @@ pub struct Supervisor {
     settings: Array<MapData, Settings>,
     options: Array<MapData, Options>,
     routed: RoutedLinks,
+    block: Block,
     local: LocalPrefixes,
     tags: InterfaceTags,
     flows: Arc<Mutex<Flows>>,
@@ -75,6 +77,7 @@ impl Supervisor {
             settings: object.take_map("anytls_settings")?,
             options: object.take_map("anytls_options")?,
             routed: RoutedLinks::new(&mut object)?,
+            block: Block::default(),
             local: LocalPrefixes::new(&mut object)?,
             tags: InterfaceTags::new(&mut object)?,
             object,
@@ -206,9 +209,10 @@ impl Supervisor {
             }
         }
         let names = settings.interfaces.iter();
-        let now: Vec<_> = names
+        let mut now: Vec<_> = names
             .map(|name| self.serve(name, settings, network, &before))
             .collect();
+        self.block.update(settings.on_failure, &mut now);
         let failed = (now.iter().chain(self.routed.served()))
             .any(|it| it.index.is_some() && it.attached.is_none());
         self.interfaces.send_replace(now);
@@ -260,18 +264,23 @@ impl Supervisor {
             OnFailure::Block => "proxied traffic stays blocked",
             OnFailure::Direct if fake::is_in_use(&self.object) => "fake addresses are refused",
             OnFailure::Direct => {
-                self.alive = None;
-                if let Err(error) = self.flows.lock().save() {
-                    warn!("open UDP flows will stay direct after the next start: {error}");
-                }
+                self.stop_serving();
                 return remove_all().map(drop);
             }
         };
         self.leave_programs(left)
     }
 
-    fn leave_programs(&mut self, left: &str) -> Result<()> {
+    /// The next run may find no flow tables, or tables that it cannot read.
+    fn stop_serving(&mut self) {
         self.alive = None;
+        if let Err(error) = self.flows.lock().save() {
+            warn!("open flows may go direct after the next start: {error}");
+        }
+    }
+
+    fn leave_programs(&mut self, left: &str) -> Result<()> {
+        self.stop_serving();
         info!("{left} until the next start or `anytls-gateway cleanup`");
         veth::remove(&mut self.host)?;
         pins::remove().map(drop)
@@ -385,29 +394,6 @@ fn remove_all() -> Result<usize> {
         }
     }
     count += usize::from(veth::remove(&mut host)?);
+    count += usize::from(nftables::remove()?);
     Ok(count + usize::from(pins::remove()?))
-}
-
-/// The block that a daemon which is gone has left, if any.
-pub fn left_behind() -> Option<Problem> {
-    let mut host = Netlink::open().ok()?;
-    let links = network::links(&mut host).ok()?;
-    // The veth goes with the daemon's namespace.
-    if links.iter().any(|link| link.name == veth::HOST_END) {
-        return None;
-    }
-    let blocking = links.iter().filter(|link| {
-        let mut programs = Method::all().filter_map(|method| method.attached(&mut host, link));
-        programs.any(flows::is_blocking)
-    });
-    let names: Vec<_> = blocking.map(|link| &*link.name).collect();
-    (!names.is_empty()).then(|| {
-        Problem::new(
-            format!(
-                "`on-failure: block` is dropping proxied traffic on {}",
-                names.join(", ")
-            ),
-            "start the gateway, or lift the block with `anytls-gateway cleanup`",
-        )
-    })
 }

@@ -21,6 +21,7 @@ mod hello;
 mod host;
 mod household;
 mod inspect;
+mod leaks;
 mod name_server;
 mod node;
 mod observer;

@@ -11,7 +11,7 @@ use crate::household::*;
 
 #[test]
 fn a_stop_leaves_the_host_as_it_was_found() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let home = Home::new(attach);
         let before = host_state(&home);
         let gateway = home.start();
@@ -27,7 +27,7 @@ fn a_stop_leaves_the_host_as_it_was_found() {
 
 #[test]
 fn after_a_crash_with_on_failure_direct_everything_is_forwarded() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let home = Home::new(attach);
         let lan = &home.lab.lan;
         let gateway = home.start();
@@ -63,7 +63,7 @@ fn route_of(call: &UdpSocket) -> Route {
 
 #[test]
 fn on_failure_block_holds_through_a_crash_and_a_stop_until_cleanup() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let mut home = Home::new(attach);
         home.on_failure = "block";
         let Lab { lan, router, .. } = &home.lab;
@@ -136,7 +136,7 @@ fn kill_fifty_times(home: &mut Home, while_dead: fn(&Host)) {
         scope.spawn(|| keep_busy(&lan, &done));
         let _done = SetOnDrop(&done);
         for round in 0..50 {
-            home.attach = random.choice(ATTACHMENTS).unwrap();
+            home.attach = random.choice(attachments()).unwrap();
             let mut gateway = home.spawn();
             // However slow the machine becomes, some runs get to serve.
             if round % 5 == 0 {
@@ -192,7 +192,7 @@ fn keep_busy(lan: &Host, done: &AtomicBool) {
 
 #[test]
 fn a_start_removes_what_a_crash_left_on_other_interfaces() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let mut home = Home::new(attach);
         home.on_failure = "block";
         home.start().kill();

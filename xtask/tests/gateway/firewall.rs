@@ -34,7 +34,7 @@ fn add_rule(home: &Home, rule: &str) {
 
 #[test]
 fn mac_time_and_zone_rules_hold_from_the_next_flow() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let mut home = obeying(attach);
         home.interfaces = "lan0, guest0, iot0";
         let (guest, iot) = (home.plug_in("guest0", 1), home.plug_in("iot0", 2));
@@ -169,7 +169,7 @@ fn the_first_packet_itself_reaches_the_daemon_whatever_nat_does_to_it() {
 
 #[test]
 fn nothing_leaves_by_a_wan_that_has_only_just_appeared() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let home = obeying(attach);
         let lan = &home.lab.lan;
         let gateway = home.start();
@@ -217,7 +217,7 @@ fn a_flow_that_a_mark_sends_to_a_second_wan_is_caught_there() {
 
 #[test]
 fn a_reload_switches_it_and_a_stop_leaves_no_trace() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let mut home = obeying(attach);
         let before = host_state(&home);
         let gateway = home.start();

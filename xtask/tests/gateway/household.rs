@@ -21,7 +21,13 @@ pub enum Attach {
     Clsact,
 }
 
-pub const ATTACHMENTS: [Attach; 2] = [Attach::Preferred, Attach::Clsact];
+/// Both, except in emulated guests: those are slow, and have a kernel for each.
+pub fn attachments() -> Vec<Attach> {
+    match std::env::var_os("LAB_PREFERRED_ATTACH_ONLY") {
+        Some(_) => vec![Attach::Preferred],
+        None => vec![Attach::Preferred, Attach::Clsact],
+    }
+}
 
 /// A lab with a server, before any gateway runs.
 pub struct Home {
@@ -105,10 +111,16 @@ impl Home {
 
     /// A `wan0` with no link header, as a PPP link has. The Ethernet one must be gone.
     pub fn dial_up(&self) -> Tun {
+        let link = (self.lab.router).tun(WAN_INTERFACE, &self.lab.internet, 1492);
+        self.number_dial_up();
+        link
+    }
+
+    /// Gives both ends of a point-to-point `wan0` their addresses and routes.
+    pub fn number_dial_up(&self) {
         let Lab {
             router, internet, ..
         } = &self.lab;
-        let link = router.tun(WAN_INTERFACE, internet, 1492);
         router.add_address(WAN_INTERFACE, WAN);
         internet.add_address(WAN_INTERFACE, ISP);
         internet.ip(&format!(
@@ -118,7 +130,6 @@ impl Home {
             ISP.v4
         ));
         router.ip("route replace 0.0.0.0/0 dev wan0\nroute replace ::/0 dev wan0");
-        link
     }
 
     /// Makes the router a side router with one arm, and returns the main router beside it.
@@ -158,25 +169,12 @@ impl Home {
         main
     }
 
-    /// Counts the packets for `ORIGIN` that come in from the router, and so not through the tunnel.
     pub fn watch_for_leaks(&self) {
-        self.lab.internet.nft(&format!(
-            "table inet watch {{
-                chain leaks {{
-                    type filter hook prerouting priority -500
-                    iifname != lo ip daddr {} counter
-                    iifname != lo ip6 daddr {} counter
-                }}
-            }}",
-            ORIGIN.v4, ORIGIN.v6
-        ));
+        self.lab.watch_for_leaks();
     }
 
     pub fn leaks(&self) -> u64 {
-        let listing = self.lab.internet.sh("nft list table inet watch");
-        let counts = numbers_after("packets", &listing);
-        assert_eq!(counts.len(), 2, "{listing}");
-        counts.iter().sum()
+        self.lab.leaks()
     }
 
     /// OpenWrt's default firewall, with `drop_invalid` and a guest zone on `guest0`.
@@ -318,6 +316,18 @@ pub fn wait_exempt(lab: &Lab, count: usize) {
             .len()
             == count
     });
+}
+
+/// The id of one of this gateway's maps. Its name alone would match those of other labs too.
+#[track_caller]
+pub fn map_id(lab: &Lab, gateway: &Gateway, name: &str) -> u64 {
+    let infos = (lab.router).sh(&format!("cat /proc/{}/fdinfo/* || true", gateway.pid()));
+    let is_named = |id: &u64| {
+        let shown = lab.router.sh(&format!("bpftool map show id {id}"));
+        shown.split_whitespace().any(|word| word == name)
+    };
+    let ids = numbers_after("map_id:", &infos);
+    ids.into_iter().find(is_named).unwrap()
 }
 
 pub fn syn_retransmissions(host: &Host) -> u64 {

@@ -6,7 +6,7 @@ use crate::household::*;
 
 #[test]
 fn an_interface_that_comes_and_goes_is_attached_once_each_time() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let mut home = Home::new(attach);
         home.interfaces = "late0";
         let gateway = home.start();
@@ -67,7 +67,7 @@ fn two_bridges_are_served_and_what_they_switch_is_left_alone() {
 
 #[test]
 fn a_tun_device_with_a_small_mtu_is_served_again_when_recreated() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let mut home = Home::new(attach);
         home.interfaces = "lan0, tun0";
         let gateway = home.start();
@@ -97,7 +97,7 @@ fn replies_shrink_with_the_lans_mtu() {
 
 #[test]
 fn a_reload_moves_the_programs_between_interfaces() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let mut home = Home::new(attach);
         let other = home.plug_in("lan1", 1);
         let gateway = home.start();
@@ -156,7 +156,7 @@ fn a_new_prefix_is_proxied_outwards_and_local_inwards() {
 #[test]
 fn a_network_restart_is_repaired_and_logged_once() {
     let damages = ["link set anytls0 down", "link delete anytls0"];
-    for (attach, damage) in ATTACHMENTS.into_iter().zip(damages) {
+    for (attach, damage) in attachments().into_iter().zip(damages) {
         let home = Home::new(attach);
         let gateway = home.start();
         let mut flow = home.lab.lan.echo(ORIGIN.v4).unwrap();

@@ -74,7 +74,7 @@ fn a_call_that_went_on_during_a_stop_is_proxied_again() {
 
 #[test]
 fn a_restart_lets_nothing_out() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let mut home = watched(attach);
         home.lan_keys = "firewall: obey, router: true";
         let Lab { lan, router, .. } = &home.lab;
@@ -96,6 +96,54 @@ fn a_restart_lets_nothing_out() {
         assert_route(router, ORIGIN, Route::Tunnel);
         assert_eq!(home.leaks(), 0);
     }
+}
+
+#[test]
+fn a_restart_into_another_layout_lets_nothing_out() {
+    let home = watched(Attach::Preferred);
+    let Lab { lan, router, .. } = &home.lab;
+    // The firewall would hide a leak, by dropping what it has not seen open.
+    router.nft("insert rule inet fw4 forward accept");
+    let gateway = home.start();
+    let mut flow = lan.echo(ORIGIN.v4).unwrap();
+    // The device sleeps through the restart, and so misses the end of its connection.
+    lan.nft("table ip nap { chain c { type filter hook input priority 0; drop; }; }");
+    let settings = map_id(&home.lab, &gateway, "anytls_settings");
+    gateway.signal(Signal::SIGUSR2);
+    assert!(gateway.wait_exit().success());
+    // The layout's version is among these.
+    let zeros = "0 ".repeat(16);
+    router.sh(&format!(
+        "bpftool map update id {settings} key 0 0 0 0 value {zeros}"
+    ));
+
+    let _gateway = home.start();
+    lan.nft("delete table ip nap");
+    flow.write_all(b"a secret").unwrap();
+    let woken = flow.read(&mut [0]).unwrap_err();
+    assert_eq!(woken.kind(), std::io::ErrorKind::ConnectionReset);
+    assert_eq!(home.leaks(), 0);
+}
+
+#[test]
+fn a_reload_that_the_kernel_refuses_is_not_applied_later() {
+    let mut home = watched(Attach::Preferred);
+    home.interfaces = "lan0, guest0";
+    let gateway = home.start();
+    let rules = map_id(&home.lab, &gateway, "anytls_rules");
+    (home.lab.router).sh(&format!("bpftool map freeze id {rules}"));
+    (home.interfaces, home.on_failure) = ("guest0", "block");
+    let refusal = gateway.reload(&home.config().replace(",REJECT", ",DIRECT"));
+    assert!(refusal.unwrap_err().to_string().contains("not reloaded"));
+
+    // A change in the network makes the gateway write its settings again.
+    let _guest = home.plug_in("guest0", 1);
+    wait_serving(&gateway, "guest0", 1);
+    assert_route(&home.lab.lan, ORIGIN, Route::Tunnel);
+    assert_refused(home.lab.lan.route(ORIGIN_C.v4));
+    assert_eq!(home.leaks(), 0);
+    gateway.kill();
+    assert_route(&home.lab.lan, [ORIGIN.v4], Route::Router);
 }
 
 #[test]
@@ -124,6 +172,88 @@ fn a_block_that_is_left_behind_is_named() {
     }
     gateway.cli(&["cleanup"]).unwrap();
     assert!(!status().contains("dropping"));
+}
+
+/// A device behind a new `guest0`, which is a bridge.
+fn behind_a_new_bridge(home: &Home) -> Host {
+    let (router, device) = (&home.lab.router, Host::new());
+    router.sh("ip link delete guest0 || true; ip link delete port0 || true");
+    router.link("port0", &device, "eth0");
+    router.ip("link add guest0 up type bridge\nlink set port0 master guest0");
+    home.number("guest0", &device, "eth0", 1);
+    device
+}
+
+/// The owner can still reach the router, and so the packets for the origin have reached it too.
+#[track_caller]
+fn assert_blocked(home: &Home, device: &Host) {
+    for own in in_subnet(1, 1) {
+        let ssh = home.lab.router.listen((own, 0));
+        device.connect(ssh.local_addr().unwrap()).unwrap();
+    }
+    knock(device);
+    assert_eq!(home.leaks(), 0);
+}
+
+fn blocking_guests() -> Home {
+    let mut home = watched(Attach::Preferred);
+    (home.interfaces, home.on_failure) = ("guest0", "block");
+    (home.lab.router).nft("insert rule inet fw4 input iifname guest0 accept");
+    home
+}
+
+#[test]
+fn a_block_holds_from_boot_even_with_a_broken_file() {
+    let home = blocking_guests();
+    let before = home.lab.router.sh("nft list ruleset");
+    let gateway = home.start();
+    assert!(gateway.stop().success());
+    // As a reboot would.
+    gateway.cli(&["cleanup"]).unwrap();
+    assert_eq!(home.lab.router.sh("nft list ruleset"), before);
+
+    let broken = home.config().replace("MATCH,node", "MATCH,nod");
+    let path = home.lab.write("config.yaml", &broken);
+    (gateway.cli(&["prepare", "-c", path.to_str().unwrap()])).unwrap();
+    let device = behind_a_new_bridge(&home);
+    assert_blocked(&home, &device);
+    assert_route(&home.lab.lan, [ORIGIN_B.v4], Route::Router);
+    let status = gateway.cli(&["status"]).unwrap_err().to_string();
+    assert!(status.contains("is dropping all that the LAN"), "{status}");
+
+    let _gateway = home.lab.gateway(&broken);
+    assert_route(&device, ORIGIN, Route::Tunnel);
+    assert_route(&device, [ORIGIN_B.v4], Route::Router);
+    assert_eq!(home.leaks(), 0);
+}
+
+#[test]
+fn a_block_holds_across_a_recreated_bridge_until_it_is_lifted() {
+    let mut home = blocking_guests();
+    let _first = behind_a_new_bridge(&home);
+    let gateway = home.start();
+    // As when the firewall is stopped. The next look at the network brings the table back.
+    home.lab.router.nft("delete table inet anytls_gateway");
+    gateway.cli(&["reload"]).unwrap();
+
+    gateway.signal(Signal::SIGSTOP);
+    let device = behind_a_new_bridge(&home);
+    assert_blocked(&home, &device);
+    gateway.signal(Signal::SIGCONT);
+    wait_serving(&gateway, "guest0", 2);
+    assert_route(&device, [ORIGIN_B.v4], Route::Router);
+
+    // Programs that a crash has left still pass what is direct.
+    gateway.kill();
+    let path = gateway.config_path().to_str().unwrap();
+    gateway.cli(&["prepare", "-c", path]).unwrap();
+    assert_route(&device, [ORIGIN_B.v4], Route::Router);
+    let device = behind_a_new_bridge(&home);
+    assert_blocked(&home, &device);
+
+    home.on_failure = "direct";
+    home.start().kill();
+    assert_route(&behind_a_new_bridge(&home), [ORIGIN.v4], Route::Router);
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn reverse_path_filters_and_src_valid_mark_change_nothing() {
 
 #[test]
 fn other_filters_see_what_we_pass_and_outlive_us() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let home = Home::new(attach);
         let Lab { lan, router, .. } = &home.lab;
         router.ip("link add sink0 up type ifb");
@@ -101,7 +101,7 @@ fn other_filters_see_what_we_pass_and_outlive_us() {
 
 #[test]
 fn a_shaper_may_replace_the_qdisc_under_us() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let home = Home::new(attach);
         let Lab { lan, router, .. } = &home.lab;
         router.ip("link add shaper0 up type ifb");
@@ -168,7 +168,7 @@ fn a_mark_or_an_interface_name_picks_the_wan() {
 
 #[test]
 fn flows_opened_from_outside_are_answered_directly() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let home = Home::new(attach);
         let Lab {
             lan,

@@ -29,7 +29,7 @@ fn assert_follows_rules(router: &Host) {
 
 #[test]
 fn it_follows_the_rules_on_ethernet_and_on_a_wan_that_comes_and_goes() {
-    for attach in ATTACHMENTS {
+    for attach in attachments() {
         let home = home_with(attach, "router: true");
         let router = &home.lab.router;
         router.sysctl("net.ipv4.conf.all.rp_filter", "1");
