@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
@@ -20,7 +21,8 @@ pub fn pc(kernel: Kernel, memory_mb: u32) -> Result<Machine> {
     shell::require(
         &[
             PROGRAMS,
-            &[("qemu-system-x86_64", "qemu-system-x86"), CPIO, WIREGUARD],
+            &[("qemu-system-x86_64", "qemu-system-x86"), CPIO],
+            &GUEST_PROGRAMS,
         ]
         .concat(),
     )?;
@@ -39,28 +41,10 @@ pub fn pc(kernel: Kernel, memory_mb: u32) -> Result<Machine> {
 /// An aarch64 guest, with the lab's tools from Debian's arm64 packages.
 pub fn arm() -> Result<Machine> {
     shell::require(&[("qemu-system-aarch64", "qemu-system-arm"), CPIO])?;
-    let root = cached("root-arm64", |root| {
-        let mut packages = vec![
-            "busybox-static",
-            "coreutils",
-            "dash",
-            "grep",
-            "mount",
-            "netbase",
-            "util-linux",
-        ];
-        packages.extend(
-            PROGRAMS
-                .iter()
-                .chain([&WIREGUARD])
-                .map(|(_, package)| package),
-        );
-        Archive::open("arm64")?.unpack_with_dependencies(&packages, root)?;
-        for folder in ["dev", "proc", "run", "sys", "tmp", "var"] {
-            fs::create_dir_all(root.join(folder))?;
-        }
-        Ok(symlink("../run", root.join("var/run"))?)
-    })?;
+    let mut packages = vec!["coreutils", "grep", "mount", "netbase", "util-linux"];
+    let programs = PROGRAMS.iter().chain(&GUEST_PROGRAMS);
+    packages.extend(programs.map(|(_, package)| package));
+    let root = root("arm64", &packages)?;
     Ok(Machine {
         cpu: Cpu::Aarch64,
         kernel: Kernel::debian("6.12", "arm64")?,
@@ -70,6 +54,42 @@ pub fn arm() -> Result<Machine> {
     })
 }
 
+/// A 32-bit ARM router.
+pub fn armv7() -> Result<Machine> {
+    shell::require(&[("qemu-system-arm", "qemu-system-arm")])?;
+    router(Cpu::Armv7, "6.12", "armhf")
+}
+
+/// A 32-bit MIPS router. Debian has no later kernel for it.
+pub fn mipsel() -> Result<Machine> {
+    shell::require(&[("qemu-system-mipsel", "qemu-system-mips")])?;
+    router(Cpu::Mipsel, "6.1", "mipsel")
+}
+
+fn router(cpu: Cpu, series: &str, architecture: &'static str) -> Result<Machine> {
+    shell::require(&[PROGRAMS, &[CPIO]].concat())?;
+    let root = root(architecture, &["nftables"])?;
+    Ok(Machine {
+        cpu,
+        kernel: Kernel::debian(series, architecture)?,
+        memory_mb: 256,
+        busybox: root.join("bin/busybox"),
+        root,
+    })
+}
+
+/// A root folder with busybox, a shell and these packages.
+fn root(architecture: &'static str, packages: &[&str]) -> Result<PathBuf> {
+    cached(&format!("root-{architecture}"), |root| {
+        let packages = [packages, &["busybox-static", "dash"]].concat();
+        Archive::open(architecture)?.unpack_with_dependencies(&packages, root)?;
+        for folder in ["dev", "proc", "run", "sys", "tmp", "var"] {
+            fs::create_dir_all(root.join(folder))?;
+        }
+        Ok(symlink("../run", root.join("var/run"))?)
+    })
+}
+
 /// For the tests that only guests can run.
-const WIREGUARD: (&str, &str) = ("wg", "wireguard-tools");
+const GUEST_PROGRAMS: [(&str, &str); 2] = [("pppd", "ppp"), ("wg", "wireguard-tools")];
 const CPIO: (&str, &str) = ("cpio", "cpio");

@@ -32,19 +32,17 @@ enum Emulator {
 impl Job {
     /// Namespace tests inside `machine`.
     pub fn boot(machine: Machine, gateway: Option<&Path>, selection: Selection) -> Result<Self> {
-        let (arch, mut cargo) = match machine.cpu {
-            Cpu::X86_64 => (Arch::X86_64, host_cargo_test()),
-            Cpu::Aarch64 => (
-                Arch::Aarch64Generic,
-                cross::cargo("test", Arch::Aarch64Generic)?,
-            ),
+        let arch = machine.cpu.arch();
+        let mut cargo = match machine.cpu {
+            Cpu::X86_64 => host_cargo_test(),
+            _ => cross::cargo("test", arch)?,
         };
         cargo.args(["--package", "xtask", "--test", "gateway"]);
         let folder = binaries(arch, gateway, &mut cargo)?;
         let arguments: Vec<String> = selection.arguments().into_iter().map(quote).collect();
         let script = format!(
             "export ANYTLS_GATEWAY_BIN=/tmp/job/anytls-gateway LAB_PATIENCE={PATIENCE}\n\
-             export XTASK_TOOLS={}\n\
+             export LAB_PREFERRED_ATTACH_ONLY=1 XTASK_TOOLS={}\n\
              exec /tmp/job/tests {}\n",
             quote(&shell::tools_dir().to_string_lossy()),
             arguments.join(" ")
@@ -133,11 +131,17 @@ fn follow(name: &str, emulator: &Command) -> Result<String> {
 
 /// Copies of both binaries, which a later build cannot change under a running guest.
 fn binaries(arch: Arch, gateway: Option<&Path>, cargo_test: &mut Command) -> Result<TempDir> {
+    let folder = with_gateway(arch, gateway)?;
+    fs::copy(test_binary(cargo_test)?, folder.path().join("tests"))?;
+    Ok(folder)
+}
+
+/// A new folder with a copy of the given gateway, or else of the packaged one.
+pub fn with_gateway(arch: Arch, gateway: Option<&Path>) -> Result<TempDir> {
     let gateway = gateway.map_or_else(|| cross::gateway(arch), |own| Ok(own.into()))?;
     let folder = tempfile::tempdir()?;
     fs::copy(&gateway, folder.path().join("anytls-gateway"))
         .with_context(|| format!("cannot read {}", gateway.display()))?;
-    fs::copy(test_binary(cargo_test)?, folder.path().join("tests"))?;
     Ok(folder)
 }
 

@@ -25,11 +25,16 @@ impl Kernel {
     /// Debian's newest kernel of a series such as `6.1`.
     pub fn debian(series: &str, architecture: &'static str) -> Result<Self> {
         shell::require(&[("depmod", "kmod")])?;
+        let flavour = match architecture {
+            "armhf" => "armmp",
+            "mipsel" => "4kc-malta",
+            other => other,
+        };
         let root = cached(&format!("linux-{series}-{architecture}"), |root| {
             let archive = Archive::open(architecture)?;
             let series = series.replace('.', r"\.");
             // Digits only, which leaves out the cloud and real-time flavours.
-            let pattern = format!(r"^linux-image-{series}\.[-0-9]+(\+deb[0-9]+)?-{architecture}$");
+            let pattern = format!(r"^linux-image-{series}\.[-0-9]+(\+deb[0-9]+)?-{flavour}$");
             archive.unpack(&archive.newest(&pattern)?, root)?;
             shell::run(kmod("depmod").arg("-b").arg(root).arg(release_in(root)?))
         })?;

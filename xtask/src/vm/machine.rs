@@ -1,4 +1,4 @@
-//! One boot of a QEMU guest. It has no network card, and sees the host's files read-only.
+//! One boot of a QEMU guest. It has no network card of its own, and sees the host's files read-only.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::kernel::Kernel;
+use crate::package::Arch;
 use crate::shell;
 
 pub struct Machine {
@@ -24,6 +25,19 @@ pub struct Machine {
 pub enum Cpu {
     X86_64,
     Aarch64,
+    Armv7,
+    Mipsel,
+}
+
+impl Cpu {
+    pub fn arch(self) -> Arch {
+        match self {
+            Self::X86_64 => Arch::X86_64,
+            Self::Aarch64 => Arch::Aarch64Generic,
+            Self::Armv7 => Arch::ArmCortexA7,
+            Self::Mipsel => Arch::Mipsel24kc,
+        }
+    }
 }
 
 impl Machine {
@@ -33,6 +47,14 @@ impl Machine {
         let (program, board, cpu, console) = match self.cpu {
             Cpu::X86_64 => ("qemu-system-x86_64", "pc", "Westmere", "ttyS0"),
             Cpu::Aarch64 => ("qemu-system-aarch64", "virt", "cortex-a53", "ttyAMA0"),
+            // Debian's kernel cannot address a PCI bus above 4 GiB.
+            Cpu::Armv7 => (
+                "qemu-system-arm",
+                "virt,highmem=off",
+                "cortex-a7",
+                "ttyAMA0",
+            ),
+            Cpu::Mipsel => ("qemu-system-mipsel", "malta", "24Kc", "ttyS0"),
         };
         let mut qemu = Command::new(program);
         qemu.args(["-accel", "tcg", "-machine", board, "-cpu", cpu])
@@ -65,9 +87,10 @@ impl Machine {
         fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
         if let Some(modules) = &self.kernel.modules {
             fs::create_dir(tree.join("boot-modules"))?;
-            // What the shares need, and two that nothing would make the kernel ask for.
-            let names = ["virtio_pci", "9pnet_virtio", "9p", "tun", "br_netfilter"];
-            let files = modules.files(&names)?;
+            // What the shares need, and those that nothing would make the kernel ask for.
+            let shares = ["virtio_pci", "9pnet_virtio", "9p"];
+            let unasked = ["br_netfilter", "pppoe", "tun", "virtio_net"];
+            let files = modules.files(&[&shares[..], &unasked].concat())?;
             for (order, file) in files.iter().enumerate() {
                 let name = file.file_name().unwrap_or_default().display();
                 fs::copy(file, tree.join(format!("boot-modules/{order:02}-{name}")))?;

@@ -5,6 +5,7 @@ pub(crate) mod debian;
 mod job;
 mod kernel;
 mod machine;
+mod router;
 mod suite;
 
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use clap::ValueEnum;
 
 use self::job::Job;
 use self::kernel::Kernel;
+use self::router::Router;
 use self::suite::Suite;
 use crate::package::Arch;
 
@@ -49,10 +51,20 @@ enum Guest {
     Small,
     /// Debian's Linux 6.12 on an emulated Cortex-A53
     Aarch64,
-    /// The protocol's unit tests on 32-bit ARM, without a kernel
+    /// Debian's Linux 6.12 on an emulated Cortex-A7, as the lab's router; needs root
     Armv7,
-    /// The protocol's unit tests on 32-bit MIPS, without a kernel
+    /// Debian's Linux 6.1 on an emulated MIPS 24Kc, as the lab's router; needs root
     Mipsel,
+    /// The protocol's unit tests on 32-bit ARM, without a kernel
+    Armv7User,
+    /// The protocol's unit tests on 32-bit MIPS, without a kernel
+    MipselUser,
+}
+
+/// A guest that is ready to start.
+enum Prepared {
+    Job(Job),
+    Router(Router),
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -86,17 +98,23 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn timed(name: &str, job: &Job) -> Result<String> {
+fn timed(name: &str, guest: &Prepared) -> Result<String> {
     let started = Instant::now();
-    let count = job.run(name)?;
+    let count = match guest {
+        Prepared::Job(job) => job.run(name)?,
+        Prepared::Router(router) => router.run(name)?,
+    };
     Ok(format!("{count} tests passed in {:.0?}", started.elapsed()))
 }
 
 impl Guest {
     /// Fetches and builds all that the guest needs.
-    fn prepare(self, args: &Args) -> Result<Job> {
+    fn prepare(self, args: &Args) -> Result<Prepared> {
         let gateway = args.gateway.as_deref();
-        let boot = |machine, suite: Suite| Job::boot(machine, gateway, suite.or_named(&args.test));
+        let boot = |machine, suite: Suite| {
+            Job::boot(machine, gateway, suite.or_named(&args.test)).map(Prepared::Job)
+        };
+        let route = |machine| Router::new(machine, gateway).map(Prepared::Router);
         let emulate = |arch, qemu, cpu| {
             Job::emulate(
                 arch,
@@ -105,6 +123,7 @@ impl Guest {
                 gateway,
                 Suite::PROTOCOL.or_named(&args.test),
             )
+            .map(Prepared::Job)
         };
         let usual = if args.short {
             Suite::SHORT
@@ -120,8 +139,10 @@ impl Guest {
                 Suite::MEMORY,
             ),
             Self::Aarch64 => boot(boards::arm()?, Suite::SHORT),
-            Self::Armv7 => emulate(Arch::ArmCortexA7, "qemu-arm-static", "cortex-a7"),
-            Self::Mipsel => emulate(Arch::Mipsel24kc, "qemu-mipsel-static", "24Kc"),
+            Self::Armv7 => route(boards::armv7()?),
+            Self::Mipsel => route(boards::mipsel()?),
+            Self::Armv7User => emulate(Arch::ArmCortexA7, "qemu-arm-static", "cortex-a7"),
+            Self::MipselUser => emulate(Arch::Mipsel24kc, "qemu-mipsel-static", "24Kc"),
         }
     }
 }

@@ -95,9 +95,35 @@ fn direct_flows_are_offloaded_and_proxied_ones_stay_proxied() {
     assert_eq!(home.leaks(), 0);
 }
 
+/// Dials `wan0` over `eth1`. The session ends when the two ends are dropped.
+fn dial_pppoe(home: &Home) -> [Process; 2] {
+    let Lab {
+        router, internet, ..
+    } = &home.lab;
+    let ends = [(router, internet, WAN, ISP), (internet, router, ISP, WAN)];
+    let ends = ends.map(|(host, peer, own, other)| {
+        let mac = peer.sh("cat /sys/class/net/eth1/address");
+        // With the session's number given, no access concentrator is needed.
+        let options = format!(
+            "plugin pppoe.so nic-eth1 rp_pppoe_sess 1:{} ifname wan0 {}:{} +ipv6 \
+             noauth nodetach noccp lcp-restart 1 lcp-max-configure 100 logfd 1",
+            mac.trim(),
+            own.v4,
+            other.v4
+        );
+        host.spawn("pppd", &options.split(' ').collect::<Vec<_>>())
+    });
+    for end in &ends {
+        end.wait_log("remote IP address");
+        end.wait_log("remote LL address");
+    }
+    home.number_dial_up();
+    ends
+}
+
 #[test]
-#[ignore = "needs the nft_flow_offload and wireguard modules: run `cargo xtask vm`"]
-fn the_firewall_and_the_routers_traffic_work_beside_a_flowtable_and_a_kernel_tunnel() {
+#[ignore = "needs the pppoe, nft_flow_offload and wireguard modules: run `cargo xtask vm`"]
+fn the_firewall_and_the_routers_traffic_work_on_pppoe_beside_a_flowtable_and_a_kernel_tunnel() {
     let mut home = Home::new(Attach::Preferred);
     home.lan_keys = "firewall: obey, router: true";
     let Lab {
@@ -106,15 +132,39 @@ fn the_firewall_and_the_routers_traffic_work_beside_a_flowtable_and_a_kernel_tun
         internet,
         ..
     } = &home.lab;
+    router.ip("link delete wan0");
+    router.link("eth1", internet, "eth1");
     router.nft(
-        "table inet fw4 { flowtable ft { hook ingress priority 0; devices = { lan0, wan0 }; }; }",
+        "table inet fw4 { flowtable ft { hook ingress priority 0; devices = { lan0, eth1 }; }; }",
     );
     home.load_fw4("meta l4proto { tcp, udp } flow add @ft");
     home.watch_for_leaks();
-    let _gateway = home.start();
+    let gateway = home.start();
+    let _pppoe = dial_pppoe(&home);
+    wait_watching(&gateway, "wan0", 1);
+    wait_until("the node", || lan.echo(ORIGIN.v4).is_ok());
     for host in [lan, router] {
         assert_route(host, ORIGIN, Route::Tunnel);
         assert_route(host, [ORIGIN_B.v4], Route::Router);
+    }
+    assert_carries_large_packets(router);
+    // The kernel would not have forwarded these fragments, and tells the client what fits.
+    lan.udp_for(ORIGIN.v6)
+        .send_to(&[0; 8000], (ORIGIN.v6, Service::Echo.port()))
+        .unwrap();
+    wait_until("the client to learn the WAN's MTU", || {
+        (lan.sh(&format!("ip route get {}", ORIGIN.v6))).contains("mtu 1492")
+    });
+    assert_carries_large_packets(lan);
+    assert_refused(router.route(ORIGIN_C.v4));
+    let mut direct = lan.echo(ORIGIN_B.v4).unwrap();
+    wait_until("the direct flow to be offloaded", || {
+        echo_on(&mut direct, 100).unwrap();
+        (router.sh("cat /proc/net/nf_conntrack")).contains("[OFFLOAD]")
+    });
+    router.nft("add rule inet fw4 user jump refuse");
+    for origin in ORIGIN {
+        assert_refused(lan.route(origin));
     }
     assert_eq!(home.leaks(), 0);
 
