@@ -250,11 +250,10 @@ impl Resolver for Bootstrap {
     ) -> BoxFuture<'a, io::Result<Vec<u8>>> {
         Box::pin(async move {
             let name = name.trim_end_matches('.').to_ascii_lowercase();
+            // Only the first list. By delaying an encrypted server, anyone on the path could
+            // otherwise have a plain one asked, read the name, and answer with a key of their own.
             let lists = self.node_servers(&name);
-            let start =
-                |index: usize| Box::pin(self.look_up_ech(&name, &lists[index], socket)) as _;
-            let found = race(lists.len(), HEAD_START, start).await;
-            Ok(found.ok_or(io::ErrorKind::NotFound)??.1)
+            self.look_up_ech(&name, &lists[0], socket).await
         })
     }
 

@@ -383,3 +383,21 @@ fn ech_follows_the_https_record_and_never_falls_back() {
     wait_until("a flow to pass", || lab.lan.echo(ORIGIN.v4).is_ok());
     assert_name_hidden(&observer.seen());
 }
+
+/// Such a second try could be forced by anyone who can block an encrypted `nameserver`.
+#[test]
+fn an_ech_config_is_never_asked_of_the_default_nameserver_instead() {
+    let lab = Lab::new();
+    let (general, default) = (lab.name_server(), lab.name_server_at(far(54)));
+    let node = lab.server().node().set("ech-opts", json!({"enable": true}));
+    let dns = format!(
+        "dns: {{enable: true, enhanced-mode: redir-host, nameserver: [{}], default-nameserver: [{}]}}",
+        RESOLVER.v4,
+        far(54).v4
+    );
+    let gateway = lab.gateway(&config(&[node], &dns));
+    lab.lan.echo(ORIGIN.v4).unwrap_err();
+    gateway.wait_log("no ECH config");
+    assert_ne!(general.heard(NODE_NAME), []);
+    assert_eq!(default.heard(NODE_NAME), []);
+}
