@@ -42,6 +42,7 @@ pub const FUZZ_TARGETS: &[FuzzTarget] = &[
         include_bytes!("net/tls/samples/chromium-resumed.bin"),
         include_bytes!("net/tls/samples/firefox.bin"),
     ]),
+    target("tls-reply", net::tls::checks::reply, net::tls::checks::REPLIES),
     target("certificate", net::tls::checks::certificate, &[
         b"\x30\x1e\x30\x1c\x02\x01\x01\x30\0\x30\0\x30\0\x30\0\x30\x0f\x30\x05\x06\x03\x2b\x65\x70\
           \x03\x06\0\x30\x03\x02\x01\x01",

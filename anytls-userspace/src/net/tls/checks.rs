@@ -1,11 +1,108 @@
-//! What must hold for any input to the rewriter, and for any certificate. The property tests and
-//! the fuzzers share these.
+//! What must hold for any input to the rewriter, any reply to our hello, and any certificate. The
+//! property tests and the fuzzers share these.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::browser::Browser;
-use super::hello::{Hello, kind};
+use super::hello::{Hello, kind, prefixed};
 use super::shaper::Shaper;
 use super::template::Template;
-use super::{compression, x509};
+use super::{Client, Concessions, Failure, RealityKey, TlsOptions, Trust, compression, x509};
+
+/// For [`reply`]: two `HelloRetryRequest`s, and a `ServerHello` of each version.
+pub const REPLIES: &[&[u8]] = &[
+    b"\x04\x16\x03\x03\0\x64\x02\0\0\x60\x03\x03\xcf\x21\xad\x74\xe5\x9a\x61\x11\xbe\x1d\x8c\x02\x1e\
+      \x65\xb8\x91\xc2\xa2\x11\x16\x7a\xbb\x8c\x5e\x07\x9e\x09\xe2\xc8\xa8\x33\x9c\
+      \x20================================\x13\x01\0\0\x18\0\x2b\0\x02\x03\x04\0\x33\0\x02\0\x18\
+      \xfe\x0d\0\x08accepted",
+    b"\x02\x16\x03\x03\0\x5a\x02\0\0\x56\x03\x03\xcf\x21\xad\x74\xe5\x9a\x61\x11\xbe\x1d\x8c\x02\x1e\
+      \x65\xb8\x91\xc2\xa2\x11\x16\x7a\xbb\x8c\x5e\x07\x9e\x09\xe2\xc8\xa8\x33\x9c\
+      \x20================================\x13\x01\0\0\x0e\0\x2b\0\x02\x03\x04\0\x2c\0\x04\0\x02ab",
+    b"\x07\x16\x03\x03\0\x7a\x02\0\0\x76\x03\x0301234567890123456789012345678901\
+      \x20================================\x13\x01\0\0\x2e\0\x2b\0\x02\x03\x04\
+      \0\x33\0\x24\0\x1d\0\x2001234567890123456789012345678901",
+    b"\x01\x16\x03\x03\0\x46\x02\0\0\x26\x03\x0301234567890123456789012345678901\0\xc0\x2b\0\
+      \x0b\0\0\x08\0\0\x05\0\0\x02\x30\0\x0c\0\0\x08\x03\0\x1d\0\x04\x03\0\0\x0e\0\0\0",
+];
+
+/// The first byte picks a client, and the rest is all that its server says.
+pub fn reply(input: &[u8]) {
+    let Some((choice, reply)) = input.split_first() else {
+        return;
+    };
+    let browser = [None, Some(Browser::Chrome), Some(Browser::Firefox)][usize::from(choice % 3)];
+    let (mut options, mut ech, mut concessions) =
+        (options(Trust::Anything), None, Concessions::default());
+    match choice / 3 % 4 {
+        1 => ech = Some(ech_list([9; 32])),
+        2 => options.trust = reality([9; 32]),
+        3 => concessions.declare_decoy = true,
+        _ => {}
+    }
+    let client = Client::new(&options, browser, ech, concessions).expect("a client");
+    answer(&client, reply);
+}
+
+/// Answers the client's hello with `reply`, and hangs up. A session id that begins with `=` stands
+/// for the client's. Returns the failure, and all that the client sent.
+pub(super) fn answer(client: &Client, reply: &[u8]) -> (Failure, Vec<u8>) {
+    const SESSION_ID: std::ops::Range<usize> = 44..76;
+    let (mut near, mut far) = tokio::io::duplex(reply.len() + (1 << 17));
+    let (mut sent, mut reply) = (Vec::with_capacity(4096), reply.to_vec());
+    let serving = async {
+        far.read_buf(&mut sent).await?;
+        if let Some(echo @ [b'=', ..]) = reply.get_mut(SESSION_ID) {
+            echo.copy_from_slice(&sent[SESSION_ID]);
+        }
+        far.write_all(&reply).await?;
+        far.shutdown().await?;
+        far.read_to_end(&mut sent).await
+    };
+    let outcome = {
+        let (mut serving, mut handshake) = (pin!(serving), pin!(client.handshake(&mut near)));
+        let at_once = handshake.as_mut().now_or_never();
+        at_once.or_else(|| {
+            serving.as_mut().now_or_never();
+            let outcome = handshake.now_or_never();
+            serving.now_or_never();
+            outcome
+        })
+    };
+    let outcome = outcome.expect("an end, as the server has hung up");
+    (outcome.err().expect("no handshake without keys"), sent)
+}
+
+pub(super) fn options(trust: Trust) -> TlsOptions {
+    TlsOptions {
+        server_name: "node.test".try_into().expect("a name"),
+        alpn: Vec::new(),
+        trust,
+    }
+}
+
+pub(super) fn reality(public_key: [u8; 32]) -> Trust {
+    Trust::Reality(Arc::new(RealityKey {
+        public_key,
+        short_id: [1; 8],
+    }))
+}
+
+/// One config, whose public name is `public.test`.
+pub(super) fn ech_list(public_key: [u8; 32]) -> Arc<[u8]> {
+    let contents = [
+        &[1, 0, 0x20][..],
+        &prefixed(2, &public_key),
+        &[0, 4, 0, 1, 0, 3, 40],
+        &prefixed(1, b"public.test"),
+        &[0, 0],
+    ];
+    let config = [vec![0xfe, 0x0d], prefixed(2, &contents.concat())].concat();
+    prefixed(2, &config).into()
+}
 
 /// Takes `input` for a record of rustls's, and then for a second hello.
 pub fn hello(input: &[u8]) {
@@ -50,8 +147,10 @@ pub fn hello(input: &[u8]) {
         let mut kinds: Vec<u16> = sent.extensions.iter().map(|entry| entry.0).collect();
         if let Some(ticket) = own.get(kind::PRE_SHARED_KEY) {
             assert_eq!(kinds.last(), Some(&kind::PRE_SHARED_KEY));
-            if ticket.len() >= 35 && message.ends_with(ticket) && own.message() == message {
-                assert!(binder_input.is_none_or(|it| it.len() + 35 == wire.len()));
+            let place = (own.extensions.iter()).position(|it| it.0 == kind::PRE_SHARED_KEY);
+            let is_last = place == Some(own.extensions.len() - 1);
+            if ticket.len() >= 35 && is_last && own.message() == message {
+                assert_eq!(binder_input.as_deref(), Some(&wire[..wire.len() - 35]));
             }
         }
         kinds.sort_unstable();

@@ -76,13 +76,24 @@ impl Client {
         let (reality, browser) = match &options.trust {
             // REALITY's token goes in by the rewrite, and is pointless in a hello that stands out.
             Trust::Reality(key) => (Some(key.clone()), browser.or(Some(Browser::Chrome))),
-            _ => (None, browser.filter(|_| !concessions.no_browser)),
+            _ => (None, browser),
         };
-        let profile = browser.map(Browser::profile);
+        if let Some(key) = &reality {
+            key.check()?;
+        }
+        let wanted = browser.map(Browser::profile);
+        let profile = wanted.filter(|_| reality.is_some() || !concessions.no_browser);
         let mut provider = config::provider();
-        if let Some(profile) = profile {
+        // Anyone on the path can forge the alert that ends the disguise, so ML-KEM must outlast it.
+        if let Some(wanted) = wanted {
+            provider.kx_groups = key_exchange::groups(wanted);
+        }
+        if profile.is_some() {
             provider.cipher_suites.clone_from(&transcript::SUITES);
-            provider.kx_groups = key_exchange::groups(profile);
+        }
+        // Under ECH, rustls panics if a `HelloRetryRequest` names a TLS 1.2 suite that it has.
+        if ech_list.is_some() {
+            provider.cipher_suites.retain(|it| it.tls13().is_some());
         }
         let builder = ClientConfig::builder_with_provider(Arc::new(provider));
         let builder = if let Some(list) = &ech_list {
@@ -143,7 +154,14 @@ impl Client {
         let mut tls = shaper::lend(shaper, start)?;
         let (mut input, mut output) = (Vec::new(), Vec::new());
         loop {
-            advance(&mut tls, shaper, &mut input, &mut output)?;
+            if let Err(stop) = advance(&mut tls, shaper, &mut input, &mut output) {
+                if matches!(stop, Stop::Rustls(_)) {
+                    add_alert(&mut tls, &mut output);
+                    // The dial has failed, whether or not the server hears why.
+                    let _ = stream.write_all(&output).await;
+                }
+                return Err(stop);
+            }
             // Browsers send that record with their Finished, not in a packet of its own.
             if output != CHANGE_CIPHER_SPEC {
                 stream.write_all(&std::mem::take(&mut output)).await?;
@@ -236,6 +254,17 @@ fn advance(
         if is_done {
             return Ok(());
         }
+    }
+}
+
+/// Adds what rustls queued as it failed: an alert that says why (RFC 8446, section 6.2).
+fn add_alert(tls: &mut UnbufferedClientConnection, output: &mut Vec<u8>) {
+    // While it has a record to send, rustls does not look at its input.
+    while tls.wants_write()
+        && let Ok(ConnectionState::EncodeTlsData(mut data)) = tls.process_tls_records(&mut []).state
+        && let Some(record) = encode(&mut data)
+    {
+        output.extend(record);
     }
 }
 

@@ -1,5 +1,5 @@
 //! What we give up when a server cannot take a browser's hello, so that its node still works.
-//! None of it weakens a check, or sends a name that ECH would hide.
+//! None of it weakens a check or the key exchange, or sends a name that ECH would hide.
 
 use rustls::{AlertDescription, Error, InvalidMessage, PeerMisbehaved};
 
@@ -21,9 +21,11 @@ impl Concessions {
         use PeerMisbehaved as Server;
         match error {
             Error::AlertReceived(Alert::NoApplicationProtocol) if added_alpn => self.no_alpn = true,
-            Error::PeerMisbehaved(Server::UnsolicitedEncryptedExtension) if !self.declare_decoy => {
-                self.declare_decoy = true;
-            }
+            // A server with ECH keys may answer the decoy in either message (RFC 9849, section 6.2.1).
+            Error::PeerMisbehaved(
+                Server::UnsolicitedEncryptedExtension
+                | Server::IllegalHelloRetryRequestWithInvalidEch,
+            ) if !self.declare_decoy => self.declare_decoy = true,
             // It needs what browsers do not offer, such as Ed25519 signatures.
             Error::AlertReceived(Alert::HandshakeFailure)
             // It has taken up an offer that rustls cannot keep.

@@ -16,9 +16,13 @@ pub enum Error {
     Protocol(String),
 }
 
-/// A verifier's refusal, which passes through rustls unchanged.
+/// An error of ours that passes through rustls unchanged.
+pub(super) fn own(error: Error) -> rustls::Error {
+    OtherError(Arc::new(error)).into()
+}
+
 pub(super) fn bad_certificate(cause: impl Into<String>) -> rustls::Error {
-    OtherError(Arc::new(Error::Certificate(cause.into()))).into()
+    own(Error::Certificate(cause.into()))
 }
 
 impl From<rustls::Error> for Error {

@@ -9,6 +9,7 @@ use rustls::crypto::ring::kx_group::X25519;
 use rustls::internal::msgs::enums::{HpkeAead, HpkeKdf, HpkeKem};
 use rustls::internal::msgs::handshake::HpkeSymmetricCipherSuite;
 
+use super::error::own;
 use super::hello::Hello;
 use super::hpke::{Cipher, Sender, TAG};
 use super::{ech, shaper};
@@ -38,7 +39,9 @@ impl Hpke for Suite {
         info: &[u8],
         receiver: &HpkePublicKey,
     ) -> Result<(EncapsulatedSecret, Box<dyn HpkeSealer>), Error> {
-        let sender = Sender::new(self.0, X25519.start()?, &receiver.0, info)?;
+        let sender = Sender::new(self.0, X25519.start()?, &receiver.0, info);
+        let cause = "the key in the ECH config is not one that a server can have";
+        let sender = sender.map_err(|_| own(super::Error::Protocol(cause.into())))?;
         let encapsulated = EncapsulatedSecret(sender.encapsulated.clone());
         if shaper::with(|it| it.wants_ech) != Some(true) {
             return Ok((encapsulated, Box::new(sender)));

@@ -27,6 +27,17 @@ pub struct RealityKey {
     pub short_id: [u8; 8],
 }
 
+impl RealityKey {
+    /// A few keys, such as all zeros, give everyone the same secret.
+    pub(super) fn check(&self) -> Result<(), super::Error> {
+        let agreed = Box::new(Key::new([1; 32])).complete(&self.public_key);
+        let cause = "REALITY's `public-key` is not one that a server can have";
+        agreed
+            .map(drop)
+            .map_err(|_| super::Error::Protocol(cause.into()))
+    }
+}
+
 impl fmt::Debug for RealityKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("<secret>")

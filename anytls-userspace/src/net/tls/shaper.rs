@@ -5,7 +5,7 @@
 
 use std::cell::RefCell;
 
-use super::hello::{CLIENT_HELLO, Hello, MESSAGE_HEADER, kind, number, prefixed};
+use super::hello::{CLIENT_HELLO, Hello, MESSAGE_HEADER, number, prefixed};
 use super::template::Template;
 use super::{ech, reality};
 
@@ -27,7 +27,6 @@ pub struct Shaper {
 
 struct Sent {
     own: Vec<u8>,
-    own_shares: Vec<u8>,
     wire: Vec<u8>,
 }
 
@@ -78,7 +77,6 @@ impl Shaper {
         let record = [&header[..3], &prefixed(2, &wire)].concat();
         self.sent.push(Sent {
             own: message.to_vec(),
-            own_shares: own.get(kind::KEY_SHARES)?.to_vec(),
             wire,
         });
         Some(record)
@@ -104,8 +102,9 @@ impl Shaper {
     }
 
     fn rewrite(&self, own: &Hello) -> Option<Hello> {
-        let shares = own.get(kind::KEY_SHARES)?;
-        let new_share = self.sent.first().is_some_and(|it| it.own_shares != shares);
-        self.template.fill(own, new_share)
+        match self.sent.first() {
+            Some(first) => self.template.fill(own, &Hello::parse(&first.own)?),
+            None => self.template.fill(own, own),
+        }
     }
 }

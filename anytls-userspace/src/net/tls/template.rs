@@ -69,13 +69,16 @@ impl Template {
     /// The browser's hello with the random, names, keys and tickets of rustls's `own`. The same
     /// input always gives the same output, which binders and second hellos rely on.
     ///
-    /// `new_share` is set if a `HelloRetryRequest` has asked for a key share, which then goes alone.
-    pub fn fill(&self, own: &Hello, new_share: bool) -> Option<Hello> {
+    /// `first` is rustls's first hello on this connection. A second one may differ from it only in
+    /// its key share, cookie and ticket (RFC 8446, section 4.1.2).
+    pub fn fill(&self, own: &Hello, first: &Hello) -> Option<Hello> {
+        // The share that a `HelloRetryRequest` has asked for goes alone.
+        let new_share = own.get(kind::KEY_SHARES) != first.get(kind::KEY_SHARES);
         let copy = |kind: u16| Some((kind, own.get(kind)?.to_vec()));
         let offers_h2 = own
             .get(kind::ALPN)
             .is_some_and(|names| names.windows(3).any(|name| name == b"\x02h2"));
-        let resumes = own.get(kind::PRE_SHARED_KEY).is_some();
+        let resumes = first.get(kind::PRE_SHARED_KEY).is_some();
         let mut extensions = Vec::new();
         for (kind, body) in &self.extensions {
             match *kind {
@@ -92,7 +95,7 @@ impl Template {
                     extensions.extend(copy(kind::COOKIE));
                 }
                 kind::ECH => {
-                    let payload = prefixed(2, &self.decoy_payload(own));
+                    let payload = prefixed(2, &self.decoy_payload(first));
                     extensions.push((*kind, [&body[..], &payload].concat()));
                 }
                 _ => extensions.push((*kind, body.clone())),

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustls::compress::{CertCompressor, CompressionFailed, CompressionLevel};
-use rustls::crypto::ActiveKeyExchange;
 use rustls::crypto::hpke::HpkeSealer;
 use rustls::crypto::ring::kx_group;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
+use rustls::{AlertDescription, ServerConfig, ServerConnection};
 use rustls::{CertificateCompressionAlgorithm as Algorithm, HandshakeKind};
-use rustls::{ServerConfig, ServerConnection};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::hello::{Hello, entries, is_grease, kind, prefixed};
+use super::checks::{self, ech_list, options};
+use super::hello::{Hello, entries, is_grease, kind};
 use super::shaper::Shaper;
 use super::template::Template;
 use super::*;
@@ -80,14 +80,6 @@ impl Identity {
     }
 }
 
-fn options(trust: Trust) -> TlsOptions {
-    TlsOptions {
-        server_name: NAME.try_into().unwrap(),
-        alpn: Vec::new(),
-        trust,
-    }
-}
-
 fn client(browser: Option<Browser>, trust: Trust) -> Client {
     Client::new(&options(trust), browser, None, Concessions::default()).unwrap()
 }
@@ -100,10 +92,18 @@ async fn connect(client: &Client, server: &ServerConfig) -> Result<HandshakeKind
 async fn connect_through(
     client: &Client,
     server: &ServerConfig,
+    path: impl FnMut(bool, &mut [u8]),
+) -> Result<HandshakeKind, Failure> {
+    let mut server = ServerConnection::new(Arc::new(server.clone())).unwrap();
+    converse(client, &mut server, path).await
+}
+
+async fn converse(
+    client: &Client,
+    server: &mut ServerConnection,
     mut path: impl FnMut(bool, &mut [u8]),
 ) -> Result<HandshakeKind, Failure> {
     let (mut near, mut far) = tokio::io::duplex(1 << 16);
-    let mut server = ServerConnection::new(Arc::new(server.clone())).unwrap();
     let serving = async {
         let mut is_broken = false;
         while server.is_handshaking() && !is_broken {
@@ -338,7 +338,7 @@ fn chrome_orders_its_ciphers_by_the_cpu_as_the_captures_do() {
     for (has_aes, capture) in captures {
         let real = Hello::parse(&capture[5..]).unwrap();
         let template = Template::draw(Browser::Chrome.profile(), has_aes).unwrap();
-        let ours = template.fill(&real, false).unwrap();
+        let ours = template.fill(&real, &real).unwrap();
         assert!(is_grease(ours.ciphers[0]) && is_grease(real.ciphers[0]));
         assert_eq!(ours.ciphers[1..], real.ciphers[1..]);
         let ech_suite = |hello: &Hello| hello.get(kind::ECH).unwrap()[..5].to_vec();
@@ -405,45 +405,42 @@ async fn a_certificate_may_come_compressed_in_any_way_that_we_offer() {
     assert!(text.ends_with(b", the international certificate authority"));
 }
 
-/// RFC 9180, appendix A.1.1.
+/// RFC 9180, appendices A.1.1 and A.2.1: the two keys, the encapsulated one, and two messages.
 #[test]
 fn hpke_gives_the_published_ciphertexts() {
-    let ephemeral = hex("52c4a758a802cd8b936eceea314432798d5baf2d7e9235dc084ab1b9cfa2f736");
-    let receiver = hex("3948cfe0ad1ddb695d780e59077195da6c56506b027329794ab02bca80815c4d");
-    let ephemeral = Box::new(reality::Key::new(ephemeral.try_into().unwrap()));
-    let (cipher, info) = (hpke::Cipher::Aes128Gcm, b"Ode on a Grecian Urn");
-    let mut sender = hpke::Sender::new(cipher, ephemeral, &receiver, info).unwrap();
-    let key = "37fda3567bdbd628e88668c3c8d7e97d1d1253b6d4ea6d44c150f741f1bf4431";
-    assert_eq!(sender.encapsulated, hex(key));
-    for (associated, sealed) in [
-        (
-            b"Count-0",
-            "f938558b5d72f1a23810b4be2ab4f84331acc02fc97babc53a52ae8218a355a9\
-                      6d8770ac83d07bea87e13c512a",
-        ),
-        (
-            b"Count-1",
-            "af2d7e9ac9ae7e270f46ba1f975be53c09f8d875bdc8535458c2494e8a6eab25\
-                      1c03d0c22a56b8ca42c2063b84",
-        ),
+    let aes = [
+        "52c4a758a802cd8b936eceea314432798d5baf2d7e9235dc084ab1b9cfa2f736",
+        "3948cfe0ad1ddb695d780e59077195da6c56506b027329794ab02bca80815c4d",
+        "37fda3567bdbd628e88668c3c8d7e97d1d1253b6d4ea6d44c150f741f1bf4431",
+        "f938558b5d72f1a23810b4be2ab4f84331acc02fc97babc53a52ae8218a355a96d8770ac83d07bea87e13c512a",
+        "af2d7e9ac9ae7e270f46ba1f975be53c09f8d875bdc8535458c2494e8a6eab251c03d0c22a56b8ca42c2063b84",
+    ];
+    let chacha = [
+        "f4ec9b33b792c372c1d2c2063507b684ef925b8c75a42dbcbf57d63ccd381600",
+        "4310ee97d88cc1f088a5576c77ab0cf5c3ac797f3d95139c6c84b5429c59662a",
+        "1afa08d3dec047a643885163f1180476fa7ddb54c6a8029ea33f95796bf2ac4a",
+        "1c5250d8034ec2b784ba2cfd69dbdb8af406cfe3ff938e131f0def8c8b60b4db21993c62ce81883d2dd1b51a28",
+        "6b53c051e4199c518de79594e1c4ab18b96f081549d45ce015be002090bb119e85285337cc95ba5f59992dc98c",
+    ];
+    for (cipher, vector) in [
+        (hpke::Cipher::Aes128Gcm, aes),
+        (hpke::Cipher::ChaCha20Poly1305, chacha),
     ] {
-        let found = sender.seal(associated, b"Beauty is truth, truth beauty");
-        assert_eq!(found.unwrap(), hex(sealed));
+        let [ephemeral, receiver, encapsulated, first, second] = vector.map(hex);
+        let ephemeral = Box::new(reality::Key::new(ephemeral.try_into().unwrap()));
+        let info = b"Ode on a Grecian Urn";
+        let mut sender = hpke::Sender::new(cipher, ephemeral, &receiver, info).unwrap();
+        assert_eq!(sender.encapsulated, encapsulated);
+        for (associated, sealed) in [(b"Count-0", first), (b"Count-1", second)] {
+            let found = sender.seal(associated, b"Beauty is truth, truth beauty");
+            assert_eq!(found.unwrap(), sealed);
+        }
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_server_without_our_ech_key_is_refused_and_never_sees_the_name() {
-    let key = reality::Key::new([9; 32]);
-    let contents = [
-        &[1, 0, 0x20][..],
-        &prefixed(2, key.pub_key()),
-        &[0, 4, 0, 1, 0, 3, 40],
-        &prefixed(1, b"public.test"),
-        &[0, 0],
-    ];
-    let config = [vec![0xfe, 0x0d], prefixed(2, &contents.concat())].concat();
-    let list: Arc<[u8]> = prefixed(2, &config).into();
+    let list = ech_list([9; 32]);
     let identity = Identity::new();
     for (browser, mode) in HELLOS
         .into_iter()
@@ -470,15 +467,11 @@ async fn a_server_without_our_ech_key_is_refused_and_never_sees_the_name() {
 
 #[tokio::test(start_paused = true)]
 async fn no_ordinary_server_passes_for_a_reality_one() {
-    let key = RealityKey {
-        public_key: reality::Key::new([9; 32]).pub_key().try_into().unwrap(),
-        short_id: [1; 8],
-    };
     for (browser, mode) in HELLOS
         .into_iter()
         .flat_map(|it| MODES.map(|mode| (it, mode)))
     {
-        let client = client(browser, Trust::Reality(key.clone().into()));
+        let client = client(browser, checks::reality([9; 32]));
         let failure = connect(&client, &Identity::new().server(mode))
             .await
             .unwrap_err();
@@ -487,5 +480,113 @@ async fn no_ordinary_server_passes_for_a_reality_one() {
             assert!(message.contains(cause), "{message}");
         }
         assert_eq!(failure.retry, None);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_is_told_that_ech_was_required() {
+    for browser in HELLOS {
+        let (options, list) = (options(Trust::Anything), Some(ech_list([9; 32])));
+        let client = Client::new(&options, browser, list, Concessions::default()).unwrap();
+        let server = Arc::new(Identity::new().server(Mode::Plain));
+        let mut server = ServerConnection::new(server).unwrap();
+        converse(&client, &mut server, |_, _| {}).await.unwrap_err();
+        let alert = rustls::Error::AlertReceived(AlertDescription::EncryptedClientHelloRequired);
+        assert_eq!(server.process_new_packets().err(), Some(alert));
+    }
+}
+
+/// A `HelloRetryRequest` for P-384, with an ECH extension.
+fn retry_request(cipher: u16) -> Vec<u8> {
+    let mut record = checks::REPLIES[0][1..].to_vec();
+    record[76..78].copy_from_slice(&cipher.to_be_bytes());
+    record
+}
+
+#[test]
+fn under_ech_a_retry_request_for_a_tls_12_cipher_is_refused() {
+    for browser in HELLOS {
+        let (options, list) = (options(Trust::Anything), Some(ech_list([9; 32])));
+        let client = Client::new(&options, browser, list, Concessions::default()).unwrap();
+        let (failure, sent) = checks::answer(&client, &retry_request(0xc02b));
+        let message = failure.error.to_string();
+        assert!(message.contains("UnofferedCipherSuite"), "{message}");
+        assert!(
+            sent.ends_with(&[21, 3, 3, 0, 2, 2, 47]),
+            "illegal_parameter"
+        );
+    }
+}
+
+#[test]
+fn a_retry_request_may_answer_the_decoy() {
+    let request = retry_request(0x1301);
+    for browser in BROWSERS {
+        let (failure, _) = checks::answer(&client(browser, Trust::Anything), &request);
+        let concessions = failure.retry.unwrap();
+        assert_eq!(concessions.describe(), None);
+        let client = Client::new(&options(Trust::Anything), browser, None, concessions).unwrap();
+        let (failure, _) = checks::answer(&client, &request);
+        assert_eq!(failure.error.to_string(), "the server hung up");
+    }
+}
+
+#[test]
+fn a_second_hello_that_drops_its_ticket_changes_nothing_else() {
+    let first = Hello::parse(&include_bytes!("samples/firefox-resumed.bin")[5..]).unwrap();
+    let mut second = first.clone();
+    assert_eq!(second.extensions.pop().unwrap().0, kind::PRE_SHARED_KEY);
+    for browser in [Browser::Chrome, Browser::Firefox] {
+        let mut shaper = Shaper::new(Template::draw(browser.profile(), true).unwrap());
+        let [mut expected, found] = [&first, &second].map(|own| {
+            let record = [vec![22, 3, 3], hello::prefixed(2, &own.message())].concat();
+            Hello::parse(&shaper.outgoing(&record).unwrap()[5..]).unwrap()
+        });
+        expected.extensions.pop();
+        assert_eq!(found, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_forged_alert_takes_away_neither_ml_kem_nor_ech() {
+    let handshake_failure = [21, 3, 3, 0, 2, 2, 40];
+    for browser in BROWSERS {
+        for (list, name) in [(None, NAME), (Some(ech_list([9; 32])), "public.test")] {
+            let options = options(Trust::Anything);
+            let new = |concessions| Client::new(&options, browser, list.clone(), concessions);
+            let first = new(Concessions::default()).unwrap();
+            let concessions = checks::answer(&first, &handshake_failure).0.retry.unwrap();
+            assert!(concessions.no_browser);
+            let hello = first_hello(&new(concessions).unwrap()).await;
+            let shares = entries(hello.get(kind::KEY_SHARES).unwrap()).unwrap();
+            let groups: Vec<u16> = shares.iter().map(|it| it.0).collect();
+            assert_eq!(groups, [0x11ec, 0x001d]);
+            assert_eq!(&hello.get(kind::SERVER_NAME).unwrap()[5..], name.as_bytes());
+        }
+    }
+}
+
+#[test]
+fn tls_12_is_refused_from_a_server_that_says_it_has_tls_13() {
+    let mut reply = checks::REPLIES[3][1..].to_vec();
+    reply[35..43].copy_from_slice(b"DOWNGRD\x01");
+    for browser in HELLOS {
+        let (failure, _) = checks::answer(&client(browser, Trust::Anything), &reply);
+        assert!(failure.error.to_string().contains("AttemptedDowngrade"));
+        assert_eq!(failure.retry, None);
+    }
+}
+
+#[test]
+fn a_key_of_zeros_is_blamed_and_nothing_is_sent() {
+    let usual = Concessions::default();
+    let reality = Client::new(&options(checks::reality([0; 32])), None, None, usual);
+    assert!(reality.err().unwrap().to_string().contains("`public-key`"));
+    for browser in HELLOS {
+        let list = Some(ech_list([0; 32]));
+        let client = Client::new(&options(Trust::Anything), browser, list, usual).unwrap();
+        let (failure, sent) = checks::answer(&client, &[]);
+        assert!(failure.error.to_string().contains("key in the ECH config"));
+        assert!(sent.is_empty());
     }
 }

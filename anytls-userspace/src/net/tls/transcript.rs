@@ -13,6 +13,10 @@
 //!
 //! If one of these stops being true, the two sides' hashes differ and every handshake in this
 //! folder's tests fails. Nothing that the server sent is ever replaced.
+//!
+//! REALITY also needs rustls not to compare the session id that a `ServerHello` echoes with its
+//! own, since the server echoes our token. The hash covers both, and the lab's REALITY tests would
+//! fail.
 
 use std::sync::LazyLock;
 
