@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::server::ProducesTickets;
+use serde_json::json;
 
 use crate::lab::{
     Browser, Hello, Lab, NODE_NAME, NameServer, ORIGIN, Observer, Process, config, far, wait_within,
@@ -22,6 +24,10 @@ use crate::subject::Subject;
 pub const CAPTURES: &str = "anytls-userspace/src/net/tls/samples";
 /// Hides AES-NI and carry-less multiplication from Chromium's TLS library.
 const NO_AES: (&str, &str) = ("OPENSSL_ia32cap", "~0x200000200000000");
+
+/// An `ECHConfigList` for `public.test`. The site has no key for it, as only the hello matters.
+const ECH_LIST: &[u8] = b"\0\x3e\xfe\x0d\0\x3a\x01\0\x20\0\x2001234567890123456789012345678901\
+                          \0\x04\0\x01\0\x01\0\x0bpublic.test\0\0";
 
 /// Hellos taken from each browser. Firefox pads to 32 bytes, and each ticket is a byte longer.
 const HELLOS: usize = 40;
@@ -64,27 +70,23 @@ pub fn run(args: &Args) -> Result<()> {
     ] {
         let version = shell::read(lab.lan.command(program).arg("--version"))?;
         println!("{}", version.trim());
-        let real = browse(&lab, &names, site, program, None)?;
-        let ours = dial(&lab, &binary, fingerprint);
+        let real = browse(&lab, &names, site, program, None, Wanted::Resumed(HELLOS))?;
+        let ours = dial(&lab, &binary, fingerprint, Wanted::Resumed(1));
         for ((real, ours), suffix) in real.iter().zip(&ours).zip(["", "-resumed"]) {
-            let differences = real.iter().flat_map(|real| ours[0].differences(real));
-            let differences: BTreeSet<String> = differences.collect();
-            let (hellos, fields) = (real.len(), real[0].fields().len());
-            println!(
-                "  {name}{suffix}: {} differences in {hellos} hellos of {fields} fields",
-                differences.len()
-            );
-            for difference in &differences {
-                println!("    {difference}");
-            }
-            count += differences.len();
+            count += compare(&format!("{name}{suffix}"), &ours[0], real);
             save(&format!("{name}{suffix}"), &real[0])?;
         }
     }
     if args.save && cfg!(target_arch = "x86_64") {
-        let [first, _] = browse(&lab, &names, site, "chromium", Some(NO_AES))?;
+        let wanted = Wanted::Resumed(1);
+        let [first, _] = browse(&lab, &names, site, "chromium", Some(NO_AES), wanted)?;
         save("chromium-noaes", &first[0])?;
     }
+    names.set_ech(NODE_NAME, ECH_LIST);
+    let [_, real] = browse(&lab, &names, site, "chromium", None, Wanted::Ech)?;
+    let [_, ours] = dial(&lab, &binary, "chrome", Wanted::Ech);
+    count += compare("chromium-ech", &ours[0], &real);
+    save("chromium-ech", &real[0])?;
     ensure!(
         count == 0,
         "renew the tables in anytls-userspace/src/net/tls/browser.rs"
@@ -92,13 +94,33 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// A browser's hellos that start afresh, and those that resume.
+/// Prints the fields in which `ours` is unlike any of `real`, and returns their number.
+fn compare(name: &str, ours: &Hello, real: &[Hello]) -> usize {
+    let differences = real.iter().flat_map(|real| ours.differences(real));
+    let differences: BTreeSet<String> = differences.collect();
+    let (count, hellos, fields) = (differences.len(), real.len(), real[0].fields().len());
+    println!("  {name}: {count} differences in {hellos} hellos of {fields} fields");
+    for difference in &differences {
+        println!("    {difference}");
+    }
+    count
+}
+
+/// The hellos to wait for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wanted {
+    Resumed(usize),
+    Ech,
+}
+
+/// A browser's other hellos, and those that are wanted.
 fn browse(
     lab: &Lab,
     names: &NameServer,
     site: SocketAddr,
     program: &str,
     variable: Option<(&str, &str)>,
+    wanted: Wanted,
 ) -> Result<[Vec<Hello>; 2]> {
     let observer = lab.observer(site);
     names.set(NODE_NAME, observer.address);
@@ -121,34 +143,38 @@ fn browse(
     }
     command.arg(format!("https://{NODE_NAME}/again.html"));
     let browser = Process::spawn(command);
-    let hellos = fresh_and_resumed(&observer, HELLOS, || {});
+    let hellos = collect(&observer, wanted, || {});
     browser.stop();
     Ok(hellos)
 }
 
-fn dial(lab: &Lab, binary: &Path, fingerprint: &str) -> [Vec<Hello>; 2] {
+fn dial(lab: &Lab, binary: &Path, fingerprint: &str, wanted: Wanted) -> [Vec<Hello>; 2] {
     let server = lab.server();
     let observer = lab.observer(server.endpoint());
-    let node = observer.before(server.node().set("client-fingerprint", fingerprint));
+    let ech = json!({"enable": wanted == Wanted::Ech, "config": BASE64_STANDARD.encode(ECH_LIST)});
+    let node = server.node().set("client-fingerprint", fingerprint);
+    let node = observer.before(node.set("ech-opts", ech));
     let gateway = lab.spawn_gateway_from(binary, &config(&[node], ""), |_| {});
     let (gateway, mut flows) = (gateway.ready(), Vec::new());
-    let hellos = fresh_and_resumed(&observer, 1, || flows.push(lab.lan.echo(ORIGIN.v4)));
+    let hellos = collect(&observer, wanted, || flows.push(lab.lan.echo(ORIGIN.v4)));
     gateway.stop();
     hellos
 }
 
-fn fresh_and_resumed(
-    observer: &Observer,
-    resumed: usize,
-    mut prompt: impl FnMut(),
-) -> [Vec<Hello>; 2] {
-    let find = |resumes: bool| -> Vec<Hello> {
-        let hellos = observer.seen().into_iter().map(|it| it.client);
-        hellos.filter(|hello| hello.resumes() == resumes).collect()
+fn collect(observer: &Observer, wanted: Wanted, mut prompt: impl FnMut()) -> [Vec<Hello>; 2] {
+    let (count, what, is_wanted): (usize, &str, fn(&Hello) -> bool) = match wanted {
+        Wanted::Resumed(count) => (count, "hellos that resume", Hello::resumes),
+        Wanted::Ech => (1, "a hello that hides the name", |hello| {
+            hello.server_name().is_some_and(|name| name != NODE_NAME)
+        }),
     };
-    wait_within(Duration::from_mins(3), "hellos that resume", || {
+    let find = |kind: bool| -> Vec<Hello> {
+        let hellos = observer.seen().into_iter().map(|it| it.client);
+        hellos.filter(|hello| is_wanted(hello) == kind).collect()
+    };
+    wait_within(Duration::from_mins(3), what, || {
         prompt();
-        find(true).len() >= resumed
+        find(true).len() >= count
     });
     [false, true].map(find)
 }
