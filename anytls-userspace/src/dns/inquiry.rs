@@ -142,6 +142,13 @@ impl<'a> Inquiry<'a> {
             return Ok(empty(question));
         }
         let mut verdict = self.judge(asked);
+        // RFC 7686: no ordinary resolver may learn which hidden service was asked for.
+        if names::is_within(asked, "onion")
+            && !verdict.is_listed
+            && self.rule_set.dns_servers(asked).is_none()
+        {
+            return Ok(Dated::now(Answer::empty(question, Rcode::NXDOMAIN)));
+        }
         let original = self.aliases.name_of(asked, self.device);
         let original = original.filter(|_| !verdict.is_listed);
         let name = original.as_deref().unwrap_or(asked);

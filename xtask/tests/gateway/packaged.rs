@@ -15,7 +15,7 @@ address=/ads.example/\nhost-record=nas.example,192.0.2.60\nserver=/corp.example/
 fn shipped(node: &Node) -> String {
     assert!(SHIPPED.contains("[tcp://1.1.1.1, tcp://8.8.8.8]"));
     SHIPPED
-        .replace("br-lan", LAN_INTERFACE)
+        .replace("br-lan", "lan0, iot0")
         .replace(
             "tcp://1.1.1.1, tcp://8.8.8.8",
             &format!("tcp://{}", RESOLVER.v4),
@@ -55,6 +55,7 @@ fn dnsmasq_keeps_its_say_and_proxied_names_do_not_leak() {
     abroad.set("rebind.invalid", in_subnet(1, 1));
     corp.set("wiki.corp.example", far(77));
     resolve_as_openwrt(&home.lab);
+    let camera = home.plug_in("iot0", 2);
     let upstream = "resolv-file=/run/systemd/resolve/resolv.conf";
     let _dnsmasq = home.lab.dnsmasq(router, &format!("{DNSMASQ}\n{upstream}"));
     let gateway = home
@@ -80,6 +81,12 @@ fn dnsmasq_keeps_its_say_and_proxied_names_do_not_leak() {
     );
     assert_eq!(home.leaks(), 0);
     assert_eq!(gateway.log_lines("WARN"), [""; 0]);
+
+    // A zone that refuses input learns no name of the LAN's.
+    let asking = camera.udp_for(ROUTER.v4);
+    asking.connect((in_subnet(2, 1).v4, 53)).unwrap();
+    asking.send(&dns_query(1, "printer.lan")).unwrap();
+    assert_refused(asking.recv(&mut [0]).map_err(Into::into));
 
     // A network that is not proxied shares dnsmasq, so a fake address would lead it nowhere.
     router.nft("insert rule inet fw4 input iifname guest0 accept");
@@ -137,6 +144,19 @@ fn the_router_reaches_a_name_by_its_fake_address() {
     assert!(!names.routes("blocked.example").contains(&Route::Router));
     gateway.kill();
     assert_refused(router.route(fake));
+}
+
+#[test]
+fn no_resolver_hears_of_an_onion_name_unless_the_config_names_it() {
+    let lab = Lab::new();
+    let (server, names) = (lab.server(), lab.name_server());
+    let policy = format!("nameserver-policy: {{+.own.onion: {}}}", RESOLVER.v4);
+    let keys = format!("{}, intercept-router: true, {policy}", nameserver());
+    let _gateway = lab.gateway(&with_dns(server.node(), &keys));
+    let answer = lab.lan.dig(&format!("@{} Hidden.ONION", ROUTER.v4));
+    assert!(answer.contains("NXDOMAIN"), "{answer}");
+    assert_eq!(names.heard("onion"), []);
+    assert_eq!(lab.lan.resolve("www.own.onion"), [ORIGIN.v4]);
 }
 
 #[test]
