@@ -418,8 +418,10 @@ async fn odd_answers_to_heartbeats_cause_no_dials() {
             flows[0].task.abort();
             pass(1000).await;
         }
+        // One for the flows and six spares, and as many again if none of them will answer.
+        let most = if mood == Mood::NeverEchoes { 14 } else { 8 };
         assert!(
-            rig.server.dials() <= 8,
+            rig.server.dials() <= most,
             "{} dials, {mood:?}",
             rig.server.dials()
         );

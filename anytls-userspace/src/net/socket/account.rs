@@ -32,7 +32,7 @@ const FIRST_STEP: usize = 8 * 1024;
 /// The kernel adds writes to its last packet up to this size, however small the buffer is.
 const LARGEST_PACKET: usize = 64 * 1024;
 /// The kernel's objects for a socket, and our TLS state for one that we have dialled.
-const KERNEL_COST: usize = 4 * 1024;
+pub(super) const KERNEL_COST: usize = 4 * 1024;
 const DIALLED_COST: usize = 7 * 1024;
 /// Audits with no byte moved after which a socket is quiet.
 const QUIET: u8 = 2;

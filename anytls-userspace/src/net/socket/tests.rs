@@ -6,9 +6,10 @@ use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::io::AsyncWrite;
 
+use super::account::KERNEL_COST;
 use super::budgeted::BudgetedStream;
 use super::buffers::{Direction, inspect, tune};
 use super::ledger::Ledger;
@@ -18,7 +19,10 @@ use crate::memory::{Budget, MIB};
 async fn stalled(ledger: &Ledger, device: u8) -> (BudgetedStream, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     SockRef::from(&listener).set_tcp_mss(1400).unwrap();
-    let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    // With a larger window, our queue would go on draining after the last write.
+    let client = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    client.set_recv_buffer_size(2048).unwrap();
+    (client.connect(&listener.local_addr().unwrap().into())).unwrap();
     let (ours, _) = listener.accept().unwrap();
     ours.set_nonblocking(true).unwrap();
     let limit = SockRef::from(&ours).set_tcp_notsent_lowat(super::UNSENT_LIMIT);
@@ -35,7 +39,7 @@ async fn stalled(ledger: &Ledger, device: u8) -> (BudgetedStream, TcpStream) {
         // Tokio refuses to go on for long without a yield.
         tokio::task::yield_now().await;
     }
-    (ours, client)
+    (ours, client.into())
 }
 
 fn unsent(stream: &BudgetedStream) -> usize {
@@ -54,7 +58,8 @@ async fn stalled_sockets_keep_to_a_small_budget_and_are_left_alone_under_a_large
         let queued: usize = all.iter().map(|(ours, _)| unsent(ours)).sum();
         assert!(each.contains(&(queued / 100)), "{mib} MiB: {queued}");
         assert!(ledger.audit().is_empty());
-        assert!(budget.usage().sockets.abs_diff(queued) < queued / 4);
+        let counted = budget.usage().sockets - 100 * KERNEL_COST;
+        assert!(counted.abs_diff(queued) < queued / 4, "{counted}, {queued}");
         drop(all);
         assert_eq!(budget.usage().total, 12 * MIB);
     }
