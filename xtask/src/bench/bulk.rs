@@ -2,17 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustls::{CipherSuite, ClientConnection};
 use serde_json::Value;
 
 use super::results::{Measure, Readings, Target};
 use super::{Contender, Stage, kernel};
-use crate::lab::{Lab, ORIGIN, echo_on, wait_until};
+use crate::lab::{Lab, NODE_NAME, ORIGIN, Peer, echo_on, wait_until};
 use crate::shell;
 
 pub fn download(stage: &Stage, who: Contender) -> Result<Readings> {
     let measures = [
-        Measure::new("Download, one flow, CPU s/GiB", Target::Ratio(0.6)),
+        Measure::new("Download, one flow, CPU s/GiB", Target::Ratio(0.45)),
         Measure::plain("Download, whole machine, CPU s/GiB"),
         Measure::plain("Download, one flow, Gbit/s"),
     ];
@@ -21,11 +22,34 @@ pub fn download(stage: &Stage, who: Contender) -> Result<Readings> {
 
 pub fn upload(stage: &Stage, who: Contender) -> Result<Readings> {
     let measures = [
-        Measure::new("Upload, one flow, CPU s/GiB", Target::Ratio(0.6)),
+        Measure::new("Upload, one flow, CPU s/GiB", Target::Ratio(0.45)),
         Measure::plain("Upload, whole machine, CPU s/GiB"),
         Measure::plain("Upload, one flow, Gbit/s"),
     ];
     one_flow(stage, who, &[], measures)
+}
+
+/// The cipher of routers without AES instructions.
+pub fn chacha(stage: &Stage, who: Contender) -> Result<Readings> {
+    let server = stage.lab.chacha_server(Peer::SingBox);
+    let mut socket = stage.lab.router.connect(server.node().endpoint())?;
+    let mut tls = ClientConnection::new(stage.lab.ca.client_config(), NODE_NAME.try_into()?)?;
+    tls.complete_io(&mut socket)?;
+    let suite = tls.negotiated_cipher_suite().map(|it| it.suite());
+    ensure!(
+        suite == Some(CipherSuite::TLS13_CHACHA20_POLY1305_SHA256),
+        "the server chose {suite:?}"
+    );
+
+    let gateway = stage.start_with(who, server.node())?;
+    let cost = |title, options| {
+        let (cpu, moved) = gateway.cpu_for(|| iperf(&stage.lab, 2, options))?;
+        anyhow::Ok((Measure::plain(title), cpu / moved.gib))
+    };
+    Ok(vec![
+        cost("Download with ChaCha20, CPU s/GiB", &["--reverse"])?,
+        cost("Upload with ChaCha20, CPU s/GiB", &[])?,
+    ])
 }
 
 fn one_flow(
@@ -71,7 +95,10 @@ pub fn parallel(stage: &Stage, who: Contender) -> Result<Readings> {
             download("64")?.gbit_per_second,
         ),
         (
-            Measure::plain("Small requests beside 8 downloads, p99 ms"),
+            Measure::new(
+                "Small requests beside 8 downloads, p99 ms",
+                Target::Ratio(0.5),
+            ),
             p99.as_secs_f64() * 1e3,
         ),
     ])

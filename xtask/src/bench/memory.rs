@@ -30,7 +30,7 @@ pub fn resident(stage: &Stage, who: Contender) -> Result<Readings> {
         (
             Measure::new(
                 "Resident memory with 2,000 open flows, MiB",
-                Target::Ratio(0.2),
+                Target::Ratio(0.12),
             ),
             gateway.rss_mib(),
         ),

@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', default_values = ["ours", "sing-box", "mihomo"])]
     only: Vec<Contender>,
     /// How many times to measure each; the slow rows take a third as many
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..=15))]
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..=15))]
     rounds: u8,
     /// Also write the figures into docs/performance.md: those of every row, or of `bad-path` alone
     #[arg(long, conflicts_with = "only")]
@@ -49,6 +49,8 @@ enum Row {
     /// CPU per GiB and throughput of one flow
     Download,
     Upload,
+    /// Both with ChaCha20
+    Chacha,
     /// CPU per short flow
     Short,
     /// What `lan.firewall: obey` adds to a short flow
@@ -57,7 +59,7 @@ enum Row {
     Udp,
     /// Memory at rest and with 2,000 flows
     Memory,
-    /// Round trips to the first byte after a quiet spell, on an 80 ms path
+    /// Round trips from a query to the first byte after a quiet spell, on an 80 ms path
     FirstByte,
     /// Throughput of 8 and 64 flows, and the delay of small requests beside them
     Parallel,
@@ -145,6 +147,7 @@ impl Row {
         let measure = match self {
             Self::Download => bulk::download,
             Self::Upload => bulk::upload,
+            Self::Chacha => bulk::chacha,
             Self::Short => small::short_flows,
             Self::Firewall => firewall::obey_against_skip,
             Self::Udp => small::datagrams,

@@ -33,7 +33,10 @@ pub fn short_flows(stage: &Stage, who: Contender) -> Result<Readings> {
     let origin_closes = cost(&|origin| lan.download(origin, 64))?;
     Ok(vec![
         (
-            Measure::new("Short flows, 16 at a time, CPU µs each", Target::Ratio(0.5)),
+            Measure::new(
+                "Short flows, 16 at a time, CPU µs each",
+                Target::Ratio(0.45),
+            ),
             client_closes,
         ),
         (
@@ -52,7 +55,7 @@ pub fn datagrams(stage: &Stage, who: Contender) -> Result<Readings> {
     let (cpu, echoed) = gateway.cpu_for(|| echo_bursts(&socket))?;
     let title = "UDP echo, 1,200 bytes in bursts of 16, CPU µs per datagram";
     Ok(vec![(
-        Measure::new(title, Target::Ratio(0.5)),
+        Measure::new(title, Target::Ratio(0.25)),
         cpu * 1e6 / real(echoed),
     )])
 }

@@ -7,8 +7,8 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::{
-    Dual, Host, LAN_INTERFACE, Lab, NODE_NAME, NODE_PORT, Node, PASSWORD, Process, tools,
-    wait_until,
+    Dual, Host, LAN_INTERFACE, Lab, NODE_NAME, NODE_PORT, Node, PASSWORD, Process, RESOLVER,
+    ROUTER, tools, wait_until,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +16,9 @@ pub enum Peer {
     SingBox,
     Mihomo,
 }
+
+/// Environment variables, by name and value.
+type Variables = &'static [(&'static str, &'static str)];
 
 /// An AnyTLS server on the internet, on both families.
 pub struct PeerServer {
@@ -37,6 +40,20 @@ impl Lab {
 
     /// Like [`Self::peer_server`], after `adjust` has changed each listener's settings.
     pub fn peer_server_with(&self, peer: Peer, adjust: impl Fn(&mut Value)) -> PeerServer {
+        self.start_server(peer, &[], adjust)
+    }
+
+    /// A server that sees no AES instructions in its processor, and so chooses ChaCha20.
+    pub fn chacha_server(&self, peer: Peer) -> PeerServer {
+        self.start_server(peer, &[("GODEBUG", "cpu.aes=off")], |_| {})
+    }
+
+    fn start_server(
+        &self,
+        peer: Peer,
+        variables: Variables,
+        adjust: impl Fn(&mut Value),
+    ) -> PeerServer {
         let address = self.next_server_address();
         let dir = self.dir().join(format!("server-{}", address.v4));
         let identity = self.ca.issue(&[NODE_NAME]);
@@ -49,7 +66,7 @@ impl Lab {
         let config = peer.server_config(address, &certificate, &key, adjust);
         let host = self.internet.clone();
         let start = move || {
-            let process = peer.start(&host, &dir, &config);
+            let process = peer.start_with(variables, &host, &dir, &config);
             for address in address {
                 let filter = format!("-lt src '[{address}]:{NODE_PORT}'");
                 wait_listening(&process, &host, &filter);
@@ -66,6 +83,38 @@ impl Lab {
     /// Sends the LAN's TCP and UDP for far IPv4 addresses through `node`.
     pub fn peer_gateway(&self, peer: Peer, node: &Node) -> PeerGateway {
         self.capture_for(peer, &peer.gateway_config(Some(node), self))
+    }
+
+    /// Also answers the LAN's queries to the router with fake addresses.
+    pub fn fake_ip_peer_gateway(&self, peer: Peer, node: &Node) -> PeerGateway {
+        let mut config = peer.gateway_config(Some(node), self);
+        match peer {
+            Peer::SingBox => {
+                let dns = json!({"type": "direct", "listen": ROUTER.v4, "listen_port": 53});
+                config["inbounds"] = json!([config["inbounds"][0], dns]);
+                config["route"] = json!({
+                    "rules": [{"port": 53, "action": "hijack-dns"}],
+                    "default_domain_resolver": "real",
+                });
+                config["dns"] = json!({
+                    "servers": [
+                        {"tag": "real", "type": "udp", "server": RESOLVER.v4},
+                        {"tag": "fake", "type": "fakeip", "inet4_range": FAKE_RANGE},
+                    ],
+                    "rules": [{"query_type": ["A"], "server": "fake"}],
+                });
+            }
+            Peer::Mihomo => {
+                config["dns"] = json!({
+                    "enable": true, "listen": format!("{}:53", ROUTER.v4),
+                    "enhanced-mode": "fake-ip", "fake-ip-range": FAKE_RANGE,
+                    "nameserver": [RESOLVER.v4],
+                });
+            }
+        }
+        let gateway = self.capture_for(peer, &config);
+        wait_listening(&gateway, &self.router, "-lu sport 53");
+        gateway
     }
 
     /// Takes the same traffic, and dials its destinations itself.
@@ -87,8 +136,8 @@ impl Lab {
             "table ip peer {{
                 chain capture {{
                     type filter hook prerouting priority mangle
-                    iifname {LAN_INTERFACE} ip daddr 203.0.113.0/24 meta l4proto {{ tcp, udp }} \
-                    tproxy to :{TPROXY_PORT} meta mark set 1 accept
+                    iifname {LAN_INTERFACE} ip daddr {{ 203.0.113.0/24, {FAKE_RANGE} }} \
+                    meta l4proto {{ tcp, udp }} tproxy to :{TPROXY_PORT} meta mark set 1 accept
                 }}
             }}"
         ));
@@ -101,13 +150,20 @@ impl Peer {
 
     /// Runs it with any config; JSON is YAML too. `dir` is its working folder.
     pub fn start(self, host: &Host, dir: &Path, config: &Value) -> Process {
+        self.start_with(&[], host, dir, config)
+    }
+
+    fn start_with(self, variables: Variables, host: &Host, dir: &Path, config: &Value) -> Process {
         let path = dir.join("config.json");
         fs::write(&path, config.to_string()).expect("a writable folder");
         let (dir, path) = (dir.to_string_lossy(), path.to_string_lossy());
-        match self {
-            Self::SingBox => host.spawn(tools::sing_box(), &["run", "-D", &dir, "-c", &path]),
-            Self::Mihomo => host.spawn(tools::mihomo(), &["-d", &dir, "-f", &path]),
-        }
+        let (program, args): (_, &[&str]) = match self {
+            Self::SingBox => (tools::sing_box(), &["run", "-D", &dir, "-c", &path]),
+            Self::Mihomo => (tools::mihomo(), &["-d", &dir, "-f", &path]),
+        };
+        let mut command = host.command(program);
+        command.args(args).envs(variables.iter().copied());
+        Process::spawn(command)
     }
 
     fn server_config(
@@ -233,3 +289,4 @@ pub(super) fn wait_listening(process: &Process, host: &Host, filter: &str) {
 }
 
 const TPROXY_PORT: u16 = 7893;
+const FAKE_RANGE: &str = "198.18.0.0/16";
