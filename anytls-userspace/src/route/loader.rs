@@ -106,7 +106,10 @@ impl<'a> Loader<'a> {
             Condition::Prefix(End::Destination, prefix) => return union.destinations.add(*prefix),
             Condition::Any(parts) => return parts.iter().try_for_each(|it| self.add(union, it)),
             Condition::NoResolve(inner) => match **inner {
-                Condition::Prefix(End::Destination, prefix) => return union.no_resolve.add(prefix),
+                // Once an earlier alternative has had the name looked up, this one sees the address.
+                Condition::Prefix(End::Destination, prefix) if union.destinations.len() == 0 => {
+                    return union.no_resolve.add(prefix);
+                }
                 Condition::Name(_) | Condition::Prefix(..) => return self.add(union, inner),
                 _ => {}
             },

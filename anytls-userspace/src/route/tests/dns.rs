@@ -68,3 +68,34 @@ fn a_looked_up_address_matches_only_the_no_resolve_rules_after_the_lookup() {
         assert_eq!([for_query.name(), for_flow.name()], [expected; 2]);
     }
 }
+
+#[test]
+fn the_lookup_keeps_its_place_among_prefixes_that_share_a_target() {
+    let entries = [
+        "IP-CIDR,127.0.0.0/8,no-resolve",
+        "IP-CIDR,192.0.2.0/24",
+        "DOMAIN,y.example",
+        "IP-CIDR,198.51.100.0/24,no-resolve",
+    ];
+    let list = format!(
+        "rule-providers: {{l: {{type: inline, behavior: classical, payload: {entries:?}}}}}"
+    );
+    let in_list = router_in(Path::new(""), &["RULE-SET,l,DIRECT", "MATCH,a"], &list).unwrap();
+    let in_rules = rule_set(&[
+        "IP-CIDR,127.0.0.0/8,DIRECT,no-resolve",
+        "IP-CIDR,192.0.2.0/24,DIRECT",
+        "DOMAIN,y.example,DIRECT",
+        "IP-CIDR,198.51.100.0/24,DIRECT,no-resolve",
+        "MATCH,a",
+    ]);
+    for rule_set in [in_list, in_rules] {
+        let target = |address: &str| {
+            let found = rule_set.decide_resolved("x.example", None, address.parse().ok());
+            found.name()
+        };
+        assert_eq!(
+            ["127.0.0.1", "192.0.2.1", "198.51.100.1"].map(target),
+            ["a", "DIRECT", "DIRECT"]
+        );
+    }
+}
