@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::reader::{Error, Table, Value};
 
 /// The longest that Linux takes.
-const MAX_SECONDS: i64 = 32_767;
+const LONGEST: Duration = Duration::from_secs(32_767);
 
 /// What is `None` stays as the listener has it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,6 +27,9 @@ impl KeepAlive {
 
 /// Zero and below ask for the default.
 fn seconds(value: Value<'_>) -> Result<Option<Duration>, Error> {
-    let seconds = value.number(i64::MIN..=i64::MAX)?.min(MAX_SECONDS);
-    Ok((seconds > 0).then(|| Duration::from_secs(seconds.unsigned_abs())))
+    if value.text()?.trim().parse().is_ok_and(|it: i64| it <= 0) {
+        return Ok(None);
+    }
+    let time = value.seconds(0..=u32::MAX.into())?;
+    Ok(Some(time.min(LONGEST)).filter(|time| !time.is_zero()))
 }

@@ -281,6 +281,21 @@ fn keys_that_change_no_route_are_warnings_at_most() {
 }
 
 #[test]
+fn keep_alive_times_may_be_negative_or_have_units() {
+    for (text, seconds) in [
+        ("-1", None),
+        ("0s", None),
+        ("15", Some(15)),
+        ("10m", Some(600)),
+        ("86400", Some(32_767)),
+    ] {
+        let config = loaded(&file(&format!("keep-alive-idle: {text}"))).config;
+        let idle = config.keep_alive.idle;
+        assert_eq!(idle.map(|it| it.as_secs()), seconds, "{text}");
+    }
+}
+
+#[test]
 fn name_servers_load_as_templates_spell_them() {
     for dns in [
         "{enable: true}",
