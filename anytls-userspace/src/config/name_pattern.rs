@@ -1,6 +1,7 @@
 //! The ways in which rules and lists describe host names.
 
 use super::reader::Error;
+use crate::net::to_ascii;
 
 /// All text is in lower case, except a regular expression's.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,19 +79,6 @@ pub(super) fn host_name(text: &str, wildcards: &[u8]) -> Result<Box<str>, Error>
         return Err(Error::new("expected a host name").fix(FIX));
     }
     Ok(name.to_ascii_lowercase().into())
-}
-
-fn to_ascii(name: &str) -> Option<String> {
-    let label = |label: &str| {
-        if label.is_ascii() {
-            return Some(label.to_owned());
-        }
-        let is_word = label.chars().all(|c| c.is_alphanumeric() || c == '-');
-        let label = (is_word && label.chars().count() < 64).then(|| label.to_lowercase())?;
-        Some(format!("xn--{}", punycode::encode(&label).ok()?))
-    };
-    let labels: Option<Vec<_>> = name.split('.').map(label).collect();
-    Some(labels?.join("."))
 }
 
 const FIX: &str = "leave out any scheme, port or path";

@@ -55,6 +55,20 @@ impl Address {
     }
 }
 
+/// A host name with its labels in other alphabets as DNS carries them, after `xn--`.
+pub fn to_ascii(name: &str) -> Option<String> {
+    let label = |label: &str| {
+        if label.is_ascii() {
+            return Some(label.to_owned());
+        }
+        let is_word = label.chars().all(|c| c.is_alphanumeric() || c == '-');
+        let label = (is_word && label.chars().count() < 64).then(|| label.to_lowercase())?;
+        Some(format!("xn--{}", punycode::encode(&label).ok()?))
+    };
+    let labels: Option<Vec<_>> = name.split('.').map(label).collect();
+    Some(labels?.join("."))
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -14,7 +14,7 @@ mod url;
 
 use std::pin::Pin;
 
-pub use address::Address;
+pub use address::{Address, to_ascii};
 pub use admission::{Admission, Permit};
 pub use dial::IpVersion;
 pub use race::race;

@@ -13,6 +13,7 @@ use crate::rules::{explain, with_rules};
 use crate::support::*;
 
 const FILES: Dual = far(80);
+const CHUNKED: &str = "200 OK\r\nTransfer-Encoding: chunked";
 const SUBSCRIPTION: &str =
     "proxy-providers: {sub: {type: http, url: 'https://provider.example.com/subscribe'}}";
 
@@ -204,6 +205,7 @@ fn downloads_behave_as_a_browsers_do() {
             &packed[..packed.len() - 4],
             "gzip data is damaged",
         ),
+        (CHUNKED, b"a\r\nb.example\n\r\n", "unexpected EOF"),
         ("206 Partial Content", b"b.example\n", "answered 206"),
     ] {
         serve(&listener, head, body);
@@ -218,6 +220,25 @@ fn downloads_behave_as_a_browsers_do() {
         shown.contains("206") && !shown.contains("hunter2"),
         "{shown}"
     );
+}
+
+#[test]
+fn credentials_follow_a_redirect_only_to_their_own_server() {
+    let lab = Lab::new();
+    let [own, other] = [80, 81].map(|port| lab.internet.listen((FILES.v4, port)));
+    let (server, host) = (lab.server(), FILES.v4);
+    let source = format!("url: 'http://me:hunter2@{host}/', header: {{Cookie: [given=1]}}");
+    let rest = format!("rule-providers: {{l: {{type: http, behavior: domain, {source}}}}}");
+    let gateway = lab.gateway(&with_rules(&server, &["RULE-SET,l,DIRECT".into()], &rest));
+    for location in ["/moved".into(), format!("//{host}:81/")] {
+        let request = serve(&own, &format!("307 Moved\r\nLocation: {location}"), b"");
+        assert!(request.contains("authorization: basic") && request.contains("given=1"));
+    }
+    let body = b"2;x=y\r\na.\r\n7\r\nexample\r\n0\r\nTrailer: z\r\n\r\n";
+    let request = serve(&other, CHUNKED, body);
+    assert!(!request.contains("authorization") && !request.contains("given=1"));
+    gateway.wait_log("`l` is updated");
+    assert_eq!(rule_for(&gateway, "a.example"), "RULE-SET,l,DIRECT");
 }
 
 #[test]

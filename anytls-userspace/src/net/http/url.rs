@@ -9,7 +9,7 @@ use hyper::http::uri::{Authority, PathAndQuery};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
 use super::error::Error;
-use crate::net::{Address, UrlParts};
+use crate::net::{Address, UrlParts, to_ascii};
 
 /// What people leave unescaped in the URLs that they paste, besides other alphabets.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
@@ -33,29 +33,31 @@ impl Url {
     }
 
     fn split(text: &str) -> Option<Self> {
-        let text = utf8_percent_encode(text.trim(), ESCAPED).to_string();
-        let parts = UrlParts::of(&text);
+        let parts = UrlParts::of(text.trim());
         let (secure, default_port) = match &*parts.scheme.to_ascii_lowercase() {
             "https" => (true, 443),
             "http" => (false, 80),
             _ => return None,
         };
-        let (host, port) = parts.host_and_port()?;
+        let (spelt, port) = parts.host_and_port()?;
         let port = match port {
             "" => default_port,
             port => port.parse().ok()?,
         };
+        let host = to_ascii(spelt)?;
+        let authority = parts.authority.replacen(spelt, &host, 1);
         let host = host.to_ascii_lowercase();
         let mark = if parts.query.is_empty() { "" } else { "?" };
         let path_and_query = format!("{}{mark}{}", without_dots(parts.path), parts.query);
+        let path_and_query = utf8_percent_encode(&path_and_query, ESCAPED).to_string();
         // Else the request would fail, and only when it is sent.
-        Authority::try_from(parts.authority).ok()?;
+        Authority::try_from(&*authority).ok()?;
         PathAndQuery::try_from(&*path_and_query).ok()?;
         Some(Self {
             secure,
             address: Address::new(&host, port)?,
             host,
-            authority: parts.authority.into(),
+            authority,
             user: parts.user.map(String::from),
             path_and_query,
         })
@@ -138,6 +140,7 @@ mod tests {
             ("../../v2/./list", "a.example:443", "/v2/list", true),
             ("?flag=meta", "a.example:443", "/api/sub?flag=meta", true),
             ("//b.example?x", "b.example:443", "/?x", false),
+            ("//a.中国:81/中", "a.xn--fiqs8s:81", "/%E4%B8%AD", false),
             ("http://[2001:db8::1]:81", "[2001:db8::1]:81", "/", false),
         ] {
             let next = base.join(location).unwrap();
@@ -153,6 +156,7 @@ mod tests {
             "ftp://h/",
             "http://h:99999/",
             "http:///x",
+            "http://a b/",
         ] {
             assert!(base.join(bad).is_err(), "{bad}");
         }
