@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use crate::config::{Download, quote};
 use crate::control::{Dashboard, Receipt};
 use crate::file::Spool;
+use crate::memory::download::Watched;
 
 const MAX_ENTRIES: usize = 4096;
 const MAX_BYTES: u64 = 64 << 20;
@@ -89,7 +90,9 @@ impl Staging {
         }
         let mut file = spool.into_file().context("cannot store the archive")?;
         file.rewind()?;
-        let mut archive = zip::ZipArchive::new(BufReader::new(file)).context(NO_ARCHIVE)?;
+        // The library lists every entry in memory before any can be counted.
+        let file = BufReader::new(Watched(file));
+        let mut archive = zip::ZipArchive::new(file).context(NO_ARCHIVE)?;
         for index in 0..archive.len() {
             let mut entry = archive.by_index(index).context(NO_ARCHIVE)?;
             let name = String::from_utf8_lossy(entry.name_raw()).replace('\\', "/");
@@ -101,7 +104,7 @@ impl Staging {
 
     fn untar(&mut self, input: &mut dyn Read) -> Result<()> {
         // Also bounds the headers, which the library holds in memory.
-        let mut archive = tar::Archive::new(input.take(MAX_BYTES));
+        let mut archive = tar::Archive::new(Watched(input).take(MAX_BYTES));
         for entry in archive.entries()? {
             // Its own errors quote the bytes that it has found.
             let mut entry = entry.ok().context(NO_ARCHIVE)?;

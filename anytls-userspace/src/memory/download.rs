@@ -5,7 +5,7 @@
 //! thread that is inside [`watch`].
 
 use std::cell::Cell;
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 
 use super::budget::budget;
 use super::limits::{KIB, MIB};
@@ -65,6 +65,23 @@ pub fn progress(bytes: usize) -> Result<(), OverBudget> {
         return Ok(());
     }
     afford(0)
+}
+
+/// Reports its [`progress`], for a library that keeps much of what it reads.
+pub struct Watched<R>(pub R);
+
+impl<R: Read> Read for Watched<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        progress(count)?;
+        Ok(count)
+    }
+}
+
+impl<R: Seek> Seek for Watched<R> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to)
+    }
 }
 
 /// To be called before work that will take `bytes`, and cannot be stopped halfway.

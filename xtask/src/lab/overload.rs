@@ -117,7 +117,8 @@ impl Lab {
     }
 }
 
-/// Lines for [`Lab::serve_list`]: names of 12 bytes, names of 240, and prefixes that do not merge.
+/// Lines for [`Lab::serve_list`]: names of 12 bytes, names of 240, prefixes that do not merge, and
+/// expressions that grow ten thousand times when they are compiled.
 pub mod lines {
     use super::Ipv4Addr;
 
@@ -130,6 +131,10 @@ pub mod lines {
             "{}n{index:06x}.test",
             format!("{}.", "x".repeat(56)).repeat(4)
         )
+    }
+
+    pub fn expression(index: u32) -> String {
+        format!("DOMAIN-REGEX,(?:a{{80}}){{80}}{index}")
     }
 
     pub fn prefix(index: u32) -> String {

@@ -204,8 +204,8 @@ fn paused_videos_survive_among_two_thousand_connections() {
 #[test]
 fn a_download_is_taken_only_if_what_it_becomes_fits() {
     let home = Home::with_room(9);
-    let outcome = |name: &str, behavior: &str, mib: usize, line| {
-        let url = home.lab.serve_list(mib << 20, line);
+    let outcome = |name: &str, behavior: &str, bytes: usize, line| {
+        let url = home.lab.serve_list(bytes, line);
         let list = format!("{name}: {{type: http, behavior: {behavior}, url: '{url}'}}");
         let rules = format!("rules: ['RULE-SET,{name},REJECT', 'MATCH,node']");
         home.reload(&format!("rule-providers: {{{list}}}\n{rules}"));
@@ -218,14 +218,71 @@ fn a_download_is_taken_only_if_what_it_becomes_fits() {
     home.within_budget(|| {
         let refused = "is not updated: it needs more memory than is left of `memory-budget`";
         for (line, expected) in [
-            (outcome("long", "domain", 4, lines::long_name), "is updated"),
-            (outcome("many", "domain", 32, lines::short_name), refused),
-            (outcome("prefixes", "ipcidr", 2, lines::prefix), refused),
+            (
+                outcome("long", "domain", 4 << 20, lines::long_name),
+                "is updated",
+            ),
+            (
+                outcome("many", "domain", 32 << 20, lines::short_name),
+                refused,
+            ),
+            (
+                outcome("prefixes", "ipcidr", 2 << 20, lines::prefix),
+                refused,
+            ),
+            (
+                outcome("regexes", "classical", 20_000, lines::expression),
+                refused,
+            ),
         ] {
             assert!(line.contains(expected), "{line}");
         }
     });
     home.lab.lan.download(ORIGIN.v4, 1 << 20).unwrap();
+}
+
+#[test]
+fn a_dashboard_whose_index_of_entries_would_fill_the_memory_is_refused() {
+    const ENTRIES: u16 = 60_000;
+    const NAME_BYTES: u16 = 120;
+    // Only a zip's central directory and its end record, with every field that may be zero.
+    let mut archive = Vec::new();
+    for index in 0..ENTRIES {
+        let name = format!("{index:0width$}", width = NAME_BYTES.into());
+        let length = NAME_BYTES.to_le_bytes();
+        archive.extend(
+            [
+                b"PK\x01\x02",
+                &[0; 24][..],
+                &length,
+                &[0; 16],
+                name.as_bytes(),
+            ]
+            .concat(),
+        );
+    }
+    let (count, total) = (ENTRIES.to_le_bytes(), u32::try_from(archive.len()).unwrap());
+    archive.extend(
+        [
+            b"PK\x05\x06",
+            &[0; 4][..],
+            &count,
+            &count,
+            &total.to_le_bytes(),
+            &[0; 6],
+        ]
+        .concat(),
+    );
+
+    let home = Home::with_room(9);
+    let site = home.lab.website("files.example", far(80));
+    site.put("ui.zip", archive);
+    let url = format!("http://{}/ui.zip", far(80).v4);
+    home.within_budget(|| {
+        home.reload(&format!("external-ui: ui\nexternal-ui-url: {url}"));
+        let line = home.gateway.wait_log("the dashboard is not updated");
+        assert!(line.contains("it needs more memory"), "{line}");
+    });
 }
 
 /// Stalled downloads have used up what new sockets get, so this one starts with the least.

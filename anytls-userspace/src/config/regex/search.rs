@@ -52,6 +52,11 @@ impl Regex {
         build().map_err(|error| error.prefixed("bad regular expression: "))
     }
 
+    /// About the memory that it holds. Counted repeats make that far more than its text.
+    pub fn bytes(&self) -> usize {
+        size_of_val(&*self.steps)
+    }
+
     pub fn is_match(&self, text: &str) -> bool {
         Search::new(&self.steps, text, 0).find(0).is_some()
     }

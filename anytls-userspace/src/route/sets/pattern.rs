@@ -1,6 +1,7 @@
 //! Regular expressions over host names.
 
 use crate::config::{Error, Regex};
+use crate::memory::download;
 
 #[derive(Debug)]
 pub struct Pattern {
@@ -12,6 +13,7 @@ pub struct Pattern {
 impl Pattern {
     pub fn new(text: &str) -> Result<Self, Error> {
         let regex = Regex::new(text, true)?;
+        download::progress(regex.bytes()).map_err(|error| Error::new(error.to_string()))?;
         let required = required_text(text).unwrap_or_default().into();
         Ok(Self { required, regex })
     }
