@@ -87,6 +87,7 @@ fn status_metrics_and_bpftool_agree_under_load() {
         metrics["anytls_first_byte_seconds_count"],
         metrics["anytls_streams_total"]
     );
+    assert_eq!(metrics["anytls_kernel_firewall_checks_total"], 0);
     assert!(metrics["anytls_dial_seconds_count"].as_u64() >= Some(40));
 }
 

@@ -167,6 +167,16 @@ impl Page {
             "Fragments that came early.",
             counters.held_fragments,
         );
+        self.single(
+            "kernel_firewall_checks_total",
+            "First packets that were sent through the firewall.",
+            counters.firewall_checks,
+        );
+        self.single(
+            "kernel_firewall_passes_total",
+            "Those that it forwarded.",
+            counters.firewall_passes,
+        );
     }
 
     /// Under the names that every exporter uses.
