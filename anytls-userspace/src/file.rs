@@ -33,7 +33,7 @@ pub fn touch(path: &Path) {
     let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
 }
 
-fn make_folder_for(path: &Path) -> io::Result<()> {
+pub fn make_folder_for(path: &Path) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new(""));
     DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }

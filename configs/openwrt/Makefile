@@ -47,6 +47,9 @@ endef
 
 define Package/anytls-gateway/install
 	$(INSTALL_DIR) $(1)/usr/bin $(1)/etc/anytls-gateway $(1)/etc/init.d $(1)/lib/upgrade/keep.d
+	$(INSTALL_DIR) $(1)/usr/libexec/rpcd $(1)/etc/uci-defaults
+	$(INSTALL_BIN) ./anytls-gateway.rpcd $(1)/usr/libexec/rpcd/anytls-gateway
+	$(INSTALL_BIN) ./anytls-gateway.defaults $(1)/etc/uci-defaults/anytls-gateway
 	$(INSTALL_BIN) $(PKG_INSTALL_DIR)/bin/anytls-gateway $(1)/usr/bin/anytls-gateway
 	$(INSTALL_CONF) ./config.yaml $(1)/etc/anytls-gateway/config.yaml
 	$(INSTALL_BIN) ./anytls-gateway.init $(1)/etc/init.d/anytls-gateway
@@ -67,6 +70,7 @@ define Package/anytls-gateway/prerm
 if [ -z "$$IPKG_INSTROOT" ] && [ "$$PKG_UPGRADE" != 1 ]; then
 	/etc/init.d/anytls-gateway stop
 	/usr/bin/anytls-gateway cleanup || true
+	rm -rf /etc/anytls-gateway/*.last-good /usr/share/anytls-gateway
 fi
 endef
 

@@ -24,6 +24,8 @@ enum Task {
     Bench(xtask::bench::Args),
     /// Build a static binary and its packages for a router
     Package(xtask::package::Args),
+    /// Write a signed feed of the packages, for routers to install and upgrade from
+    Feed(xtask::package::feed::Args),
     /// Run the tests on other kernels and processors, under QEMU
     Vm(xtask::vm::Args),
     /// Print the folder that holds downloaded and locally built tools
@@ -41,6 +43,7 @@ fn main() -> Result<()> {
         Task::Fuzz(args) => xtask::fuzz::run(&args),
         Task::Bench(args) => xtask::bench::run(&args),
         Task::Package(args) => xtask::package::run(&args),
+        Task::Feed(args) => xtask::package::feed::run(&args),
         Task::Vm(args) => xtask::vm::run(&args),
         Task::ToolsDir => {
             println!("{}", xtask::shell::tools_dir().display());

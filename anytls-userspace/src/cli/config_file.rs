@@ -4,16 +4,17 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-pub const DEFAULT_CONFIG: &str = "/etc/anytls-gateway/config.yaml";
+use crate::config::Input;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct ConfigFile {
-    /// The config file
-    #[arg(
-        short = 'c',
-        long = "config",
-        value_name = "FILE",
-        default_value = DEFAULT_CONFIG
-    )]
-    pub path: PathBuf,
+    /// The config file [default: /etc/anytls-gateway/config.yaml; on OpenWrt, as UCI says]
+    #[arg(short = 'c', long = "config", value_name = "FILE")]
+    path: Option<PathBuf>,
+}
+
+impl ConfigFile {
+    pub fn input(&self) -> Input {
+        self.path.clone().map_or_else(Input::usual, Input::File)
+    }
 }

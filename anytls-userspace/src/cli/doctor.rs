@@ -101,6 +101,13 @@ impl Check {
     }
 }
 
+/// What `--json` prints for the usual config.
+pub fn report(socket: &Path) -> Result<serde_json::Value> {
+    let (mut out, config) = (Vec::new(), ConfigFile::default());
+    run(&mut out, socket, &Options { config, json: true })?;
+    Ok(serde_json::from_slice(&out)?)
+}
+
 pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -115,7 +122,7 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
         std::io::Result::Ok(())
     };
 
-    let setup = Setup::load(&options.config.path);
+    let setup = Setup::load(&options.config.input());
     report(check_system(&setup))?;
     let turns = Arc::new(Semaphore::new(NODES_AT_ONCE));
     let mut resolver: Arc<dyn Resolver> = Arc::new(SystemResolver);

@@ -10,10 +10,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::Serialize;
 
-use super::config_file::DEFAULT_CONFIG;
 use super::failed;
 use super::json::print_json;
-use crate::config::{self, Mode, Network};
+use crate::config::{self, Input, Mode, Network};
 use crate::control::{self, FailedFlowStatus, FlowStatus, Request};
 use crate::daemon::Setup;
 use crate::net::{UrlParts, class};
@@ -23,7 +22,7 @@ use crate::text::Printable;
 /// `flows --failed` has the rest.
 const FAILURES_SHOWN: usize = 3;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Options {
     /// A name or an address; the port is 443 unless given
     #[arg(value_name = "HOST[:PORT]", value_parser = destination)]
@@ -60,6 +59,32 @@ struct Report {
 }
 
 pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<ExitCode> {
+    let report = investigate(socket, options)?;
+    if options.json {
+        print_json(out, &report)?;
+    } else {
+        print(out, &report)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// What `--json` prints.
+pub fn report(
+    socket: &Path,
+    host: &str,
+    from: Option<IpAddr>,
+    udp: bool,
+) -> Result<serde_json::Value> {
+    let options = Options {
+        destination: destination(host)?,
+        from,
+        udp,
+        ..Options::default()
+    };
+    Ok(serde_json::to_value(investigate(socket, &options)?)?)
+}
+
+fn investigate(socket: &Path, options: &Options) -> Result<Report> {
     let (host, port) = &options.destination;
     let literal = host.parse().ok();
     let question = ExplainRequest {
@@ -75,12 +100,10 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
         mac: options.mac,
         interface: options.interface.clone(),
     };
-    let is_stopped = std::os::unix::net::UnixStream::connect(socket)
-        .is_err_and(|error| error.kind() != std::io::ErrorKind::PermissionDenied);
     let offline = match &options.config {
-        Some(path) => Some(Setup::load(path)?),
-        None if is_stopped => {
-            let setup = Setup::load(Path::new(DEFAULT_CONFIG));
+        Some(path) => Some(Setup::load(&Input::File(path.clone()))?),
+        None if control::is_stopped(socket) => {
+            let setup = Setup::load(&Input::usual());
             Some(setup.context("the gateway is not running, and -c names no other file")?)
         }
         None => None,
@@ -96,16 +119,10 @@ pub fn run(out: &mut impl Write, socket: &Path, options: &Options) -> Result<Exi
         options.from.is_none_or(|from| from == flow.source.ip())
             && (is_to_site(flow, &explanation) || literal.is_some() && flow.address == literal)
     });
-    let report = Report {
+    Ok(Report {
         explanation,
         failures,
-    };
-    if options.json {
-        print_json(out, &report)?;
-    } else {
-        print(out, &report)?;
-    }
-    Ok(ExitCode::SUCCESS)
+    })
 }
 
 /// On any port, and to any name below it: a page fails when one of its parts does.

@@ -10,6 +10,7 @@ mod json;
 mod layout;
 mod lists;
 mod nodes;
+mod rpc;
 mod status;
 
 use std::io::{self, Write};
@@ -21,6 +22,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use self::config_file::ConfigFile;
+use crate::config::{Input, NO_NODE};
 use crate::control::{self, InstanceLock, Request};
 use crate::daemon::{self, NameKeeper, Setup};
 use crate::text::Printable;
@@ -94,6 +96,12 @@ Examples:
   source <(anytls-gateway completions bash)
   anytls-gateway completions fish > ~/.config/fish/completions/anytls-gateway.fish")]
     Completions { shell: Shell },
+    /// Serve the web page, as a plugin of `rpcd`
+    #[command(subcommand, hide = true)]
+    Rpc(rpc::Action),
+    /// For the init script: print why UCI says not to run, or nothing
+    #[command(hide = true)]
+    WhyOff,
 }
 
 pub fn main() -> ExitCode {
@@ -102,8 +110,10 @@ pub fn main() -> ExitCode {
     let is_daemon = matches!(command, Command::Run(_));
     let socket = socket.map_or_else(|| control::default_socket(is_daemon), Ok);
     let outcome = socket.and_then(|socket| match command {
-        Command::Run(file) => run(&file.path, &socket),
-        Command::Check(file) => check(out, &file.path),
+        Command::Run(file) => run(&file.input(), &socket),
+        Command::Check(file) => check(out, &file.input()),
+        Command::Rpc(action) => rpc::run(out, &socket, action),
+        Command::WhyOff => why_off(out),
         Command::Status(options) => status::run(out, &socket, &options),
         Command::Flows(options) => flows::run(out, &socket, &options),
         Command::Devices(options) => devices::run(out, &socket, &options),
@@ -112,7 +122,7 @@ pub fn main() -> ExitCode {
         Command::Nodes(options) => nodes::run(out, &socket, options),
         Command::Lists(options) => lists::run(out, &socket, options),
         Command::Reload => reload(out, &socket),
-        Command::Prepare(file) => prepare(out, &file.path),
+        Command::Prepare(file) => prepare(out, &file.input()),
         Command::Cleanup => cleanup(out, &socket),
         Command::Doctor(options) => doctor::run(out, &socket, &options),
     });
@@ -136,17 +146,37 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn run(config: &Path, socket: &Path) -> Result<ExitCode> {
+fn run(config: &Input, socket: &Path) -> Result<ExitCode> {
     logging::start()?;
     let outcome = daemon::run(config, socket);
     logging::flush();
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
-fn check(out: &mut impl Write, path: &Path) -> Result<ExitCode> {
-    let setup = Setup::load(path)?;
+fn check(out: &mut impl Write, input: &Input) -> Result<ExitCode> {
+    let setup = Setup::load(input)?;
     print_warnings(out, &setup.warnings)?;
-    writeln!(out, "{} is valid", path.display())?;
+    writeln!(out, "{} is valid", input.path().display())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Settings that cannot be read switch nothing off, so that the last good ones can serve.
+fn why_off(out: &mut impl Write) -> Result<ExitCode> {
+    let input = Input::usual();
+    let Input::Uci(uci) = &input else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    let Ok(settings) = uci.read_settings() else {
+        return Ok(ExitCode::SUCCESS);
+    };
+    // With a last good config to fall back on, a file with no node counts as a mistake.
+    let is_blank = || daemon::load_config(&input).is_err_and(|error| error.cause() == NO_NODE);
+    if !settings.is_enabled() {
+        writeln!(out, "it is switched off: `enabled` is 0 in UCI")?;
+    } else if settings.lacks_nodes() || is_blank() {
+        let yaml = uci.yaml.display();
+        writeln!(out, "{NO_NODE}: add one on its page in LuCI, or in {yaml}")?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
@@ -158,8 +188,8 @@ fn reload(out: &mut impl Write, socket: &Path) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn prepare(out: &mut impl Write, path: &Path) -> Result<ExitCode> {
-    if datapath::prepare(&daemon::load_config(path)?)? {
+fn prepare(out: &mut impl Write, input: &Input) -> Result<ExitCode> {
+    if datapath::prepare(&daemon::load_config(input)?)? {
         writeln!(out, "the LAN is blocked until the gateway serves it")?;
     } else {
         writeln!(out, "the config asks for no block")?;

@@ -58,7 +58,7 @@ fn address(value: Value<'_>) -> Result<SocketAddr, Error> {
     address.ok_or_else(|| value.error("expected an address and a port, such as 127.0.0.1:9090"))
 }
 
-fn read_secret(value: Value<'_>) -> Result<Secret, Error> {
+pub(super) fn read_secret(value: Value<'_>) -> Result<Secret, Error> {
     let text = value.text()?;
     if text != text.trim() || text.contains(char::is_control) {
         return Err(value.error("a header cannot carry control codes, or spaces at either end"));

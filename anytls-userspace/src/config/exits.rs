@@ -12,6 +12,8 @@ use super::proxy_providers::{self, ProxyProvider};
 use super::reader::{Error, Rank, Table, Value, Warning, Warnings, quote};
 use super::target::{ExitNames, Target};
 
+/// The cause of the error for a config that is only waiting to be filled in.
+pub const NO_NODE: &str = "no node is configured yet";
 const MAX_GROUPS: usize = 1024;
 
 /// The keys, fetched before anything is read.
@@ -174,7 +176,7 @@ impl Exits {
     fn complete(mut self, warnings: &mut Warnings) -> Result<Self, Error> {
         if self.nodes.is_empty() && self.providers.is_empty() {
             return Err(self.skipped.drain(..).next().map_or_else(
-                || Error::new("no node is configured yet").fix(
+                || Error::new(NO_NODE).fix(
                     "add your AnyTLS server or its anytls:// link under `proxies`, or a subscription under `proxy-providers`"),
                 |(_, error)| error,
             ));

@@ -50,6 +50,10 @@ impl Geodata {
         &self.0[kind as usize]
     }
 
+    pub(super) fn download_paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        self.0.iter_mut().map(|source| &mut source.download.path)
+    }
+
     pub(super) fn read(top: &mut Table<'_>, base_dir: &Path) -> Result<Self, Error> {
         let prefers_dat = top.read("geodata-mode", Value::boolean)?;
         let hours = top.read("geo-update-interval", |value| value.number(0..=24 * 365))?;

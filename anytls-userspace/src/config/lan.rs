@@ -20,17 +20,33 @@ pub enum Firewall {
 }
 
 pub(super) const EXAMPLE: &str = "write `lan: {interfaces: [br-lan]}`, with your LAN's interface";
-const MAX_INTERFACES: usize = 64;
+pub(super) const MAX_INTERFACES: usize = 64;
 
-/// `has_tun` is whether the file has mihomo capture the host's traffic.
-pub(super) fn read(section: Value<'_>, has_tun: bool) -> Result<Lan, Error> {
+/// `has_tun` is whether the file has mihomo capture the host's traffic. `given` replaces the
+/// section's own interfaces.
+pub(super) fn read(
+    section: Value<'_>,
+    has_tun: bool,
+    given: Option<&[String]>,
+) -> Result<Lan, Error> {
     let mut table = section.table().map_err(|error| error.fix(EXAMPLE))?;
-    let list = table.require("interfaces")?;
-    let choices = [("obey", Firewall::Obey), ("skip", Firewall::Skip)];
-    let firewall = table.read("firewall", |value| value.choice(&choices))?;
+    let list = table.require("interfaces");
+    let interfaces = given.map_or_else(|| interfaces(list?), |given| Ok(given.to_vec()))?;
+    let firewall = table.read("firewall", firewall)?;
     let router = table.read("router", Value::boolean)?;
     table.finish()?;
+    Ok(Lan {
+        interfaces,
+        firewall: firewall.unwrap_or_default(),
+        router: router.unwrap_or(has_tun),
+    })
+}
 
+pub(super) fn firewall(value: Value<'_>) -> Result<Firewall, Error> {
+    value.choice(&[("obey", Firewall::Obey), ("skip", Firewall::Skip)])
+}
+
+fn interfaces(list: Value<'_>) -> Result<Vec<String>, Error> {
     let mut interfaces = Vec::new();
     for entry in list.list()? {
         let name = interface_name(entry)?;
@@ -44,11 +60,7 @@ pub(super) fn read(section: Value<'_>, has_tun: bool) -> Result<Lan, Error> {
     if interfaces.is_empty() {
         return Err(list.error("names no interface").fix(EXAMPLE));
     }
-    Ok(Lan {
-        interfaces,
-        firewall: firewall.unwrap_or_default(),
-        router: router.unwrap_or(has_tun),
-    })
+    Ok(interfaces)
 }
 
 /// It leaves `tun` unread, since nothing else in it has a meaning here.

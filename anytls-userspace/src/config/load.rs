@@ -1,20 +1,26 @@
 //! The whole file: its top-level keys, and the order in which the sections are read.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
 use super::keep_alive::KeepAlive;
+use super::on_failure::{self, OnFailure};
+use super::overlay::Overlay;
 use super::reader::{self, Document, Value};
-use super::sniffer;
 use super::{
     Controller, Dns, Download, Error, Group, Lan, Mixed, Node, NodeDefaults, ProxyProvider, Rules,
     Warnings, controller, dashboard, dns, exits, foreign, lan, rules,
 };
+use super::{sniffer, state_dir};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
+    /// The YAML file that it was read from, which UCI's simple mode does without.
+    pub file: Option<PathBuf>,
+    /// Holds the selections and the downloads.
+    pub state_dir: PathBuf,
     pub lan: Option<Lan>,
     pub on_failure: OnFailure,
     pub log_level: LevelFilter,
@@ -54,33 +60,47 @@ pub const LOG_LEVELS: [(&str, LevelFilter); 7] = [
     ("trace", LevelFilter::TRACE),
 ];
 
-/// What happens to LAN traffic while the daemon is not running.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum OnFailure {
-    #[default]
-    Direct,
-    Block,
-}
-
 pub fn load(path: &Path, warnings: &mut Warnings) -> Result<Config, Error> {
-    reader::read_text(path, reader::MAX_BYTES)
+    let mut config = reader::read_text(path, reader::MAX_BYTES)
         .and_then(|text| from_text(&text, path.parent().unwrap_or(Path::new("")), warnings))
-        .map_err(|error| error.in_file(path))
+        .map_err(|error| error.in_file(path))?;
+    config.file = Some(path.into());
+    Ok(config)
 }
 
 /// Relative paths in `text` start from `base_dir`.
 pub fn from_text(text: &str, base_dir: &Path, warnings: &mut Warnings) -> Result<Config, Error> {
+    with_overlay(text, base_dir, &Overlay::default(), warnings)
+}
+
+pub(super) fn with_overlay(
+    text: &str,
+    base_dir: &Path,
+    overlay: &Overlay,
+    warnings: &mut Warnings,
+) -> Result<Config, Error> {
     let document = Document::parse(text)?;
-    let (config, unknown_keys) = document.read_whole(|root| read(root, base_dir, warnings))?;
+    let (config, unknown_keys) =
+        document.read_whole(|root| read(root, base_dir, overlay, warnings))?;
     warnings.append(unknown_keys);
     Ok(config)
 }
 
-fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Config, Error> {
+fn read(
+    root: Value<'_>,
+    base_dir: &Path,
+    overlay: &Overlay,
+    warnings: &mut Warnings,
+) -> Result<Config, Error> {
     let mut top = root.table()?;
     let has_tun = lan::enables_tun(&top);
-    let lan = top.read("lan", |section| lan::read(section, has_tun))?;
-    let on_failure = top.read("on-failure", on_failure)?.unwrap_or_default();
+    let lan = top.read("lan", |section| {
+        lan::read(section, has_tun, overlay.interfaces.as_deref())
+    })?;
+    let lan = overlay.lan(lan, has_tun);
+    let on_failure = top.read("on-failure", on_failure::read)?;
+    let state_dir = top.read("state-dir", |value| Ok(base_dir.join(value.word()?)))?;
+    let state_dir = overlay.state_dir.clone().or(state_dir);
     let log_level = top.read("log-level", |value| value.choice(&LOG_LEVELS))?;
     let udp_timeout = top.read("udp-timeout", |value| value.seconds(1..=86_400))?;
     let keep_alive = KeepAlive::read(&mut top)?;
@@ -94,7 +114,7 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
         super::nodes::disguise::check_browser(&mut top, key, warnings)?;
     }
     let controller = root.recover(controller::read(&mut top, base_dir, warnings))?;
-    let controller = controller.flatten();
+    let controller = overlay.controller(controller.flatten(), state_dir.as_deref());
     let served = controller.as_ref().and_then(|it| it.ui.as_deref());
     let dashboard = root.recover(dashboard::read(&mut top, served))?;
     let dns = dns::Sections::take(&mut top)?;
@@ -124,10 +144,17 @@ fn read(root: Value<'_>, base_dir: &Path, warnings: &mut Warnings) -> Result<Con
         return Err(Error::new("`lan` is missing, so there is nothing to serve").fix(lan::EXAMPLE));
     }
 
+    overlay.add_devices(&mut rules, &mut exits, warnings);
+    if let Some(state_dir) = &state_dir {
+        state_dir::move_downloads(&mut exits.providers, &mut rules, base_dir, state_dir);
+    }
+
     Ok(Config {
+        file: None,
+        state_dir: state_dir.unwrap_or_else(|| base_dir.into()),
         lan,
-        on_failure,
-        log_level: log_level.unwrap_or(LevelFilter::INFO),
+        on_failure: overlay.on_failure.or(on_failure).unwrap_or_default(),
+        log_level: overlay.log_level.or(log_level).unwrap_or(LevelFilter::INFO),
         udp_timeout: udp_timeout.unwrap_or(Duration::from_mins(5)),
         keep_alive,
         store_fake_ip,
@@ -156,10 +183,6 @@ fn profile(section: Value<'_>) -> Result<bool, Error> {
     }
     table.unknown().for_each(|key| key.ignore());
     Ok(store_fake_ip == Some(true))
-}
-
-fn on_failure(value: Value<'_>) -> Result<OnFailure, Error> {
-    value.choice(&[("direct", OnFailure::Direct), ("block", OnFailure::Block)])
 }
 
 #[cfg(test)]

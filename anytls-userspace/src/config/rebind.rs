@@ -1,5 +1,9 @@
 //! `dns.rebind-protection`, and the settings of OpenWrt's dnsmasq that it starts from.
 
+use std::path::Path;
+
+use super::uci::syntax::{self, Section};
+
 const DNSMASQ_FILE: &str = "/etc/config/dhcp";
 
 /// What is exempt from the protection.
@@ -13,39 +17,24 @@ pub struct RebindProtection {
 
 /// `None` if it is off. `wanted` is the key's value.
 pub(super) fn read(wanted: Option<bool>) -> Option<RebindProtection> {
-    let text = std::fs::read(DNSMASQ_FILE).unwrap_or_default();
-    choose(wanted, &String::from_utf8_lossy(&text))
+    // dnsmasq does not start with a file that `uci` cannot read.
+    let sections = syntax::read_foreign(Path::new(DNSMASQ_FILE));
+    choose(wanted, &sections.unwrap_or_default())
 }
 
-/// Goes by the file's first `dnsmasq` section.
-fn choose(wanted: Option<bool>, uci: &str) -> Option<RebindProtection> {
-    let lines = uci.lines().map(|line| {
-        let words = line
-            .split('#')
-            .next()
-            .unwrap_or_default()
-            .split_whitespace();
-        words
-            .map(|word| word.trim_matches(['\'', '"']))
-            .collect::<Vec<_>>()
-    });
-    let mut lines = lines.skip_while(|words| !words.starts_with(&["config", "dnsmasq"]));
-    let mut is_on = lines.next().is_some();
-    let mut protection = RebindProtection::default();
-    let is_true = |value: &str| matches!(value, "1" | "on" | "true" | "yes" | "enabled");
-    for words in lines.take_while(|words| words.first() != Some(&"config")) {
-        match words[..] {
-            ["option", "rebind_protection", value] => is_on = is_true(value),
-            ["option", "rebind_localhost", value] => protection.allows_loopback = is_true(value),
-            ["list", "rebind_domain", zones] => {
-                let zones = zones.split('/').map(|zone| zone.trim_matches('.'));
-                let zones = zones.filter(|zone| !zone.is_empty());
-                protection.zones.extend(zones.map(str::to_ascii_lowercase));
-            }
-            _ => {}
-        }
-    }
-    wanted.unwrap_or(is_on).then_some(protection)
+/// Goes by the first `dnsmasq` section.
+fn choose(wanted: Option<bool>, sections: &[Section]) -> Option<RebindProtection> {
+    let dnsmasq = sections.iter().find(|it| it.kind == "dnsmasq");
+    let is_on = dnsmasq.is_some_and(|it| it.flag("rebind_protection") != Some(false));
+    let zones = dnsmasq.iter().flat_map(|it| it.words("rebind_domain"));
+    let zones = zones
+        .flat_map(|it| it.split('/'))
+        .map(|zone| zone.trim_matches('.'));
+    let zones = zones.filter(|zone| !zone.is_empty());
+    wanted.unwrap_or(is_on).then(|| RebindProtection {
+        zones: zones.map(str::to_ascii_lowercase).collect(),
+        allows_loopback: dnsmasq.and_then(|it| it.flag("rebind_localhost")) == Some(true),
+    })
 }
 
 #[cfg(test)]
@@ -58,6 +47,7 @@ mod tests {
 
     #[test]
     fn the_default_is_dnsmasqs_and_the_key_overrides_it() {
+        let choose = |wanted, text: &str| choose(wanted, &syntax::parse(text).unwrap());
         let expected = RebindProtection {
             zones: vec!["plex.direct".into()],
             allows_loopback: true,

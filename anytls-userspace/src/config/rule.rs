@@ -15,7 +15,8 @@ pub struct Rule {
     pub payload: Box<str>,
     pub condition: Condition,
     pub target: Target,
-    /// Its place in `rules`, from 1, or that of the `SUB-RULE` there that leads to it.
+    /// Its place in `rules`, from 1, or that of the `SUB-RULE` there that leads to it. A device's
+    /// policy from UCI has 0.
     pub number: usize,
     /// `None` for the `MATCH` that a file leaves out.
     pub line: Option<u32>,

@@ -15,7 +15,7 @@ fn loaded(text: &str) -> Loaded {
 }
 
 fn load_file(path: &Path) -> Result<Config, Error> {
-    load(path, &mut Warnings::default())
+    load::load(path, &mut Warnings::default())
 }
 
 fn failure(text: &str) -> String {
@@ -40,7 +40,7 @@ fn every_example_loads_without_warnings() {
         let path = entry.unwrap().path();
         if path.extension().is_some_and(|ending| ending == "yaml") {
             let mut warnings = Warnings::default();
-            load(&path, &mut warnings).unwrap_or_else(|error| panic!("{error}"));
+            load::load(&path, &mut warnings).unwrap_or_else(|error| panic!("{error}"));
             assert_eq!(warnings.lines(), [""; 0], "{}", path.display());
             count += 1;
         }

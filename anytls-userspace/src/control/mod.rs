@@ -28,6 +28,6 @@ pub use lists::{ListStatus, describe_lists};
 pub use memory::{MemoryStatus, MemoryWatch};
 pub use publish::publish;
 pub use request::Request;
-pub use socket::{InstanceLock, ask, default_socket, listen, serve};
+pub use socket::{InstanceLock, ask, default_socket, is_stopped, listen, serve};
 pub use status::{NodeStatus, Status};
 pub use view::View;

@@ -151,6 +151,12 @@ async fn attend(mut stream: UnixStream, view: &Arc<View>) -> Result<()> {
     Ok(timeout(CLIENT_LIMIT, stream.write_all(&answer)).await??)
 }
 
+/// A daemon that only refuses this user is not stopped.
+pub fn is_stopped(path: &Path) -> bool {
+    std::os::unix::net::UnixStream::connect(path)
+        .is_err_and(|error| error.kind() != ErrorKind::PermissionDenied)
+}
+
 /// Puts a request to the running daemon.
 pub fn ask<T: DeserializeOwned>(path: &Path, request: &Request) -> Result<T> {
     let mut stream =

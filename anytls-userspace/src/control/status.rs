@@ -26,6 +26,12 @@ pub struct Status {
     #[serde(flatten)]
     pub rate: Rate,
     pub mode: Mode,
+    /// The group or node that takes most proxied traffic: the one that global mode would use.
+    #[serde(default)]
+    pub main_exit: String,
+    /// Why an earlier config is in force in place of the one on disk.
+    #[serde(default)]
+    pub config_error: Option<String>,
     pub open_flows: usize,
     pub process: Process,
     #[serde(default)]
@@ -101,6 +107,8 @@ impl View {
             stats: self.counters.snapshot(),
             rate: self.counters.rates.get(),
             mode: self.router.rule_set().mode(),
+            main_exit: self.router.rule_set().global().name().into(),
+            config_error: self.config_error.lock().clone(),
             open_flows: self.flows.count(),
             interfaces: datapath.map(Datapath::interfaces).unwrap_or_default(),
             routed_interfaces: datapath

@@ -31,6 +31,8 @@ pub struct View {
     pub datapath: Option<Arc<Datapath>>,
     pub fetches: Arc<Fetches>,
     pub config_warnings: Mutex<Warnings>,
+    /// Why the config on disk is not the one in force.
+    pub config_error: Mutex<Option<String>>,
     pub memory: MemoryWatch,
     pub commands: Commands,
 }

@@ -66,16 +66,18 @@ impl Gateway {
 
     /// Returns the new config's warnings.
     pub async fn reload(&mut self) -> Outcome {
-        let (path, rule_set) = (self.config_path.clone(), self.router.rule_set());
-        let candidate = Candidate::of(&path);
+        let (input, rule_set) = (self.input.clone(), self.router.rule_set());
+        let mut candidate = Candidate::of(&input);
         let reloaded = async {
             let mut setup =
-                spawn_blocking(move || Setup::reload(&path, rule_set.lists())).await??;
+                spawn_blocking(move || Setup::reload(&input, rule_set.lists())).await??;
+            candidate.narrow(&self.input, &setup.config);
             let mut warnings = std::mem::take(&mut setup.warnings);
             warnings.extend(self.apply(setup).await?.into_warnings());
             Ok(warnings)
         };
         let outcome: Outcome = reloaded.await.map_err(refusal);
+        *self.view.config_error.lock() = outcome.as_ref().err().map(ToString::to_string);
         match &outcome {
             Ok(warnings) => {
                 if self.datapath.is_some() {

@@ -1,6 +1,6 @@
 //! The root object, which owns every part of the running daemon.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -17,6 +17,7 @@ use super::names::NameKeeper;
 use super::refresher::Refresher;
 use super::remote::Remote;
 use super::setup::Setup;
+use crate::config::Input;
 use crate::control::{
     self, Command, Commands, Controller, InstanceLock, MemoryWatch, Outcome, View,
 };
@@ -28,14 +29,14 @@ use crate::outbound::{Checks, Exits, Outbounds};
 use crate::route::Router;
 use crate::stats::Counters;
 
-/// Beside the config file.
+/// In `state-dir`.
 const STATE_FILE: &str = "state.json";
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 /// A group moves to another node, and a finding ends, with no event to tell of it.
 const IPV6_RECHECK: Duration = Duration::from_secs(1);
 
 pub struct Gateway {
-    pub config_path: PathBuf,
+    pub input: Input,
     pub router: Arc<Router>,
     pub exits: Arc<Exits>,
     pub outbounds: Arc<Outbounds>,
@@ -66,7 +67,7 @@ pub struct Inbox {
 impl Gateway {
     /// Makes the parts. They have no exits and see no traffic until the first [`Self::apply`].
     pub fn new(
-        config_path: &Path,
+        input: &Input,
         socket_path: &Path,
         lock: InstanceLock,
         setup: &Setup,
@@ -77,14 +78,14 @@ impl Gateway {
         let counters = Arc::new(Counters::default());
         let router = Arc::new(Router::new(setup.rule_set.clone()));
         let bootstrap = Bootstrap::new(config, router.clone());
-        let state_file = config_path.with_file_name(STATE_FILE);
+        let state_file = config.state_dir.join(STATE_FILE);
         let exits = Arc::new(Exits::new(counters.clone(), bootstrap.clone(), state_file));
         let outbounds = Arc::new(Outbounds::new(
             exits.clone(),
             counters.clone(),
             bootstrap.clone(),
         ));
-        let names = NameKeeper::restore(router.clone(), socket_path, config_path, config);
+        let names = NameKeeper::restore(router.clone(), socket_path, config);
         let (mut datapath, mut listeners) = (None, None);
         if config.lan.is_some() {
             let (loaded, sockets, rule_maps) = Datapath::load()?;
@@ -112,12 +113,13 @@ impl Gateway {
             dns: dns.clone(),
             datapath: datapath.clone(),
             fetches: fetcher.fetches.clone(),
+            config_error: parking_lot::Mutex::default(),
             config_warnings: parking_lot::Mutex::default(),
             memory: MemoryWatch::default(),
             commands,
         });
         let gateway = Self {
-            config_path: config_path.into(),
+            input: input.clone(),
             router,
             exits,
             outbounds,

@@ -1,28 +1,39 @@
-//! A copy of the last config that served a LAN, for a start that finds the file broken. Without it,
+//! A copy of the last config that served a LAN, for a start that finds it broken. Without it,
 //! a typo and a power cut would leave the LAN unproxied.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{fs, io};
 
 use tokio::task::spawn_blocking;
 use tracing::warn;
 
 use super::setup::Setup;
-use crate::config::{self, Config, Error, Rank, Warning, Warnings};
+use crate::config::{Config, Error, Input, Rank, Warning, Warnings};
 use crate::file::{self, Stamp};
 
-/// A config file as it was before it was read.
-pub struct Candidate {
+/// The config's files as they were before they were read.
+pub struct Candidate(Vec<Original>);
+
+struct Original {
     path: PathBuf,
     stamp: Option<Stamp>,
+    copy: PathBuf,
 }
 
 impl Candidate {
-    pub fn of(path: &Path) -> Self {
-        Self {
+    pub fn of(input: &Input) -> Self {
+        let files = input.files().into_iter().filter(|(path, _)| path.is_file());
+        let originals = files.map(|(path, copy)| Original {
             path: path.into(),
-            stamp: Stamp::of(path).filter(|_| path.is_file()),
-        }
+            stamp: Stamp::of(path),
+            copy,
+        });
+        Self(originals.collect())
+    }
+
+    /// Leaves out a YAML file that `config` was not read from.
+    pub fn narrow(&mut self, input: &Input, config: &Config) {
+        (self.0).retain(|it| config.file.is_some() || it.path != input.yaml());
     }
 
     /// Makes it the last good config, unless it has been edited meanwhile.
@@ -33,48 +44,45 @@ impl Candidate {
     }
 
     fn copy(&self) -> io::Result<()> {
-        if self.stamp.is_none() {
+        let texts = self.0.iter().map(|it| fs::read(&it.path));
+        let texts = texts.collect::<io::Result<Vec<_>>>()?;
+        if self.0.iter().any(|it| Stamp::of(&it.path) != it.stamp) {
             return Ok(());
         }
-        let (text, copy) = (fs::read(&self.path)?, copy_of(&self.path));
-        // Flash wears.
-        if Stamp::of(&self.path) != self.stamp || fs::read(&copy).is_ok_and(|it| it == text) {
-            return Ok(());
+        for (Original { copy, .. }, text) in self.0.iter().zip(texts) {
+            // Flash wears.
+            if !fs::read(copy).is_ok_and(|it| it == text) {
+                file::replace(copy, &text)?;
+            }
         }
-        file::replace(&copy, &text)
+        Ok(())
     }
 }
 
-/// Loads the file, or else its copy. There is a candidate only in the first case.
-pub fn load(path: &Path) -> Result<(Setup, Option<Candidate>), Error> {
-    let candidate = Candidate::of(path);
-    let error = match Setup::load(path) {
-        Ok(setup) => return Ok((setup, Some(candidate))),
+/// Loads the config, or else its copy. In that case it also gives what is wrong with the config.
+pub fn load(input: &Input) -> Result<(Setup, Result<Candidate, Error>), Error> {
+    let mut candidate = Candidate::of(input);
+    let error = match Setup::load(input) {
+        Ok(setup) => {
+            candidate.narrow(input, &setup.config);
+            return Ok((setup, Ok(candidate)));
+        }
         Err(error) => error,
     };
-    // A file that is gone was removed on purpose.
-    let copy = candidate
-        .stamp
-        .and_then(|_| Setup::load(&copy_of(path)).ok());
-    let Some(mut setup) = copy else {
+    let Some(mut setup) = input.fallbacks().iter().find_map(|it| Setup::load(it).ok()) else {
         return Err(error);
     };
     let message = format!("the last good config is in use, since the file is broken: {error}");
     setup.warnings.insert(0, message.clone());
     (setup.config_warnings).add(Warning::new(Rank::Security, message));
-    Ok((setup, None))
+    Ok((setup, Err(error)))
 }
 
 /// Like [`load`], but quick: it reads none of the files that the config names.
-pub fn load_config(path: &Path) -> Result<Config, Error> {
-    let load = |path: &Path| config::load(path, &mut Warnings::default());
-    load(path).or_else(|error| {
-        let copy = path.is_file().then(|| load(&copy_of(path)).ok());
-        copy.flatten().ok_or(error)
+pub fn load_config(input: &Input) -> Result<Config, Error> {
+    let load = |input: &Input| input.load(&mut Warnings::default());
+    load(input).or_else(|error| {
+        let copy = input.fallbacks().iter().find_map(|it| load(it).ok());
+        copy.ok_or(error)
     })
-}
-
-/// Beside the file, so that its relative paths mean the same.
-fn copy_of(path: &Path) -> PathBuf {
-    path.with_added_extension("last-good")
 }

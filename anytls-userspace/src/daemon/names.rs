@@ -16,7 +16,7 @@ use crate::route::Router;
 const PERIOD: Duration = Duration::from_mins(5);
 /// Lets the fake addresses of one page share a write.
 const BATCH: Duration = Duration::from_millis(200);
-/// Beside the config file.
+/// In `state-dir`.
 const LASTING_FILE: &str = "fake-addresses";
 
 #[derive(Clone)]
@@ -35,14 +35,9 @@ impl NameKeeper {
         ["names", "fake"].map(|kind| socket.with_extension(kind))
     }
 
-    pub fn restore(
-        router: Arc<Router>,
-        socket: &Path,
-        config_path: &Path,
-        config: &Config,
-    ) -> Self {
+    pub fn restore(router: Arc<Router>, socket: &Path, config: &Config) -> Self {
         let [learned, fake] = Self::paths(socket);
-        let lasting = config_path.with_file_name(LASTING_FILE);
+        let lasting = config.state_dir.join(LASTING_FILE);
         if let Err(error) = router.restore_names(&learned) {
             warn!("the names in {} are lost: {error:#}", learned.display());
         }

@@ -9,6 +9,7 @@ use tracing::{info, warn};
 
 use super::gateway::{Gateway, Inbox};
 use super::{last_good, process};
+use crate::config::Input;
 use crate::control::{self, InstanceLock};
 use crate::{datapath, logging};
 
@@ -16,23 +17,23 @@ use crate::{datapath, logging};
 const THREAD_LIMIT: Duration = Duration::from_millis(200);
 
 /// Runs in the foreground until SIGTERM or SIGINT, or SIGUSR2 if another daemon is to follow.
-pub fn run(config_path: &Path, socket_path: &Path) -> Result<()> {
+pub fn run(input: &Input, socket_path: &Path) -> Result<()> {
     process::allow_all_descriptors();
     let _record_slots = process::reserve_record_slots();
     let runtime = process::runtime().context("cannot start threads")?;
-    let outcome = runtime.block_on(serve(config_path, socket_path));
+    let outcome = runtime.block_on(serve(input, socket_path));
     runtime.shutdown_timeout(THREAD_LIMIT);
     outcome
 }
 
-async fn serve(config_path: &Path, socket_path: &Path) -> Result<()> {
+async fn serve(input: &Input, socket_path: &Path) -> Result<()> {
     // First of all, so that an early signal waits for us instead of killing us.
     let mut hangup = signal(SignalKind::hangup())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut restart = signal(SignalKind::user_defined2())?;
 
-    let (mut gateway, mut inbox) = start(config_path, socket_path).await?;
+    let (mut gateway, mut inbox) = start(input, socket_path).await?;
     info!(
         "anytls-gateway {}: gateway is ready",
         env!("CARGO_PKG_VERSION")
@@ -67,15 +68,15 @@ async fn serve(config_path: &Path, socket_path: &Path) -> Result<()> {
     Ok(())
 }
 
-async fn start(config_path: &Path, socket_path: &Path) -> Result<(Gateway, Inbox)> {
-    let (mut setup, candidate) = last_good::load(config_path)?;
+async fn start(input: &Input, socket_path: &Path) -> Result<(Gateway, Inbox)> {
+    let (mut setup, candidate) = last_good::load(input)?;
     logging::set_level(setup.config.log_level);
     for warning in std::mem::take(&mut setup.warnings) {
         warn!("{warning}");
     }
     let lock = InstanceLock::take(socket_path)?;
     let listener = control::listen(socket_path, &lock)?;
-    let (mut gateway, inbox) = Gateway::new(config_path, socket_path, lock, &setup)?;
+    let (mut gateway, inbox) = Gateway::new(input, socket_path, lock, &setup)?;
     let busy = gateway.apply(setup).await?;
     // With a LAN to serve, a port that is taken is no reason to give up.
     ensure!(
@@ -86,8 +87,10 @@ async fn start(config_path: &Path, socket_path: &Path) -> Result<(Gateway, Inbox
         warn!("{warning}");
     }
     gateway.serve(listener)?;
-    if let Some(candidate) = candidate.filter(|_| gateway.datapath.is_some()) {
-        candidate.keep().await;
+    match candidate {
+        Ok(candidate) if gateway.datapath.is_some() => candidate.keep().await,
+        Ok(_) => {}
+        Err(error) => *gateway.view.config_error.lock() = Some(error.to_string()),
     }
     Ok((gateway, inbox))
 }

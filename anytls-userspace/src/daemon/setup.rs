@@ -1,8 +1,6 @@
 //! Everything that a config file needs read and checked before any of it takes effect.
 
-use std::path::Path;
-
-use crate::config::{self, Config, Rank, Warning, Warnings};
+use crate::config::{self, Config, Input, Rank, Warning, Warnings};
 use crate::memory;
 use crate::outbound::Providers;
 use crate::route::{Lists, RuleSet};
@@ -23,19 +21,23 @@ pub struct Setup {
 
 impl Setup {
     /// Reads files only: it needs no privileges, network or interfaces.
-    pub fn load(path: &Path) -> Result<Self, config::Error> {
-        Self::reload(path, &Lists::default())
+    pub fn load(input: &Input) -> Result<Self, config::Error> {
+        Self::reload(input, &Lists::default())
     }
 
     /// Takes over the lists in force where their files have not changed.
-    pub fn reload(path: &Path, in_force: &Lists) -> Result<Self, config::Error> {
+    pub fn reload(input: &Input, in_force: &Lists) -> Result<Self, config::Error> {
         let (mut config_warnings, mut node_warnings) = (Warnings::default(), Warnings::default());
-        let config = config::load(path, &mut config_warnings)?;
-        let providers =
-            Providers::load(&config, &mut node_warnings).map_err(|error| error.in_file(path))?;
+        let config = input.load(&mut config_warnings)?;
+        let place = |error: config::Error| match &config.file {
+            Some(path) => error.in_file(path),
+            // Nobody sees the rules that UCI's simple mode makes.
+            None => error.at(None, String::new()),
+        };
+        let providers = Providers::load(&config, &mut node_warnings).map_err(place)?;
         let mut warnings = config_warnings.clone();
         warnings.append(node_warnings.clone());
-        let rule_set = RuleSet::new(&config, in_force).map_err(|error| error.in_file(path))?;
+        let rule_set = RuleSet::new(&config, in_force).map_err(place)?;
         for message in rule_set.warnings() {
             warnings.add(Warning::new(Rank::Traffic, message));
         }

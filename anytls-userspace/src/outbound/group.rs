@@ -205,6 +205,11 @@ impl GroupExit {
         matches!(self.config.strategy, Strategy::Select { .. })
     }
 
+    pub fn lacks_default(&self) -> bool {
+        matches!(&self.config.strategy, Strategy::Select { default: Some(name) }
+            if self.position(name).is_none())
+    }
+
     pub fn page(&self) -> Option<&Page> {
         self.config.check.as_ref()?.page.as_ref()
     }

@@ -270,6 +270,11 @@ impl ExitTable {
                         "the first member of these groups is unusable, so they start with the next that has nodes",
                     );
                 }
+                Some(_) if group.lacks_default() => {
+                    warn(
+                        "the node that these groups should start with is missing, so another stands in",
+                    );
+                }
                 Some(_) => {}
             }
         }

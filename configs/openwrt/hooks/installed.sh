@@ -6,3 +6,8 @@
 . "$IPKG_INSTROOT/lib/functions.sh"
 export root="$IPKG_INSTROOT" pkgname=anytls-gateway
 default_postinst "$0" "$@"
+outcome=$?
+
+# rpcd finds its plugins only as it starts.
+[ -z "$IPKG_INSTROOT" ] && [ -x /etc/init.d/rpcd ] && /etc/init.d/rpcd reload
+exit "$outcome"

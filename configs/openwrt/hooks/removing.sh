@@ -9,6 +9,6 @@ default_prerm "$0" "$@"
 # Once the program is gone, nothing could lift `on-failure: block`. An upgrade keeps it.
 if [ -z "$IPKG_INSTROOT" ] && [ "$PKG_UPGRADE" != 1 ]; then
 	/usr/bin/anytls-gateway cleanup
-	rm -f /etc/anytls-gateway/config.yaml.last-good
+	rm -rf /etc/anytls-gateway/*.last-good /usr/share/anytls-gateway
 fi
 exit 0

@@ -25,6 +25,7 @@ mod leaks;
 mod name_server;
 mod node;
 mod observer;
+mod openwrt;
 mod origin;
 mod overload;
 pub mod payload;
@@ -60,6 +61,7 @@ pub use self::household::{BLOCKED_SITE, FALSE_ADDRESS, HOME_SITE, Household, NOD
 pub use self::name_server::{Heard, NAME_SERVER_NAME, NameServer, dns_query};
 pub use self::node::{NODE_NAME, NODE_PORT, Node, PASSWORD, config};
 pub use self::observer::{Observed, Observer};
+pub use self::openwrt::OpenWrt;
 pub use self::origin::{GREETING, Origins, Service};
 pub use self::overload::{ENDLESS, Neighbour, lines};
 pub use self::peer::{Peer, PeerGateway, PeerServer};

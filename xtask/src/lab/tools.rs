@@ -26,6 +26,8 @@ pub const PROGRAMS: &[(&str, &str)] = &[
     ("openssl", "openssl"),
     ("script", "bsdutils"),
     ("dnsmasq", "dnsmasq-base"),
+    ("busybox", "busybox"),
+    ("signify-openbsd", "signify-openbsd"),
     ("dig", "bind9-dnsutils"),
 ];
 

@@ -1,14 +1,12 @@
 //! apk's format, for OpenWrt from 25.12. Only apk-tools 3 can write it.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 
-use super::contents::{
-    CONFIG, CONFIG_PATH, DEPENDS, DESCRIPTION, INSTALLED_HOOK, LICENSE, NAME, REMOVING_HOOK,
-    UPGRADED_HOOK,
-};
+use super::contents::{LICENSE, Package};
 use super::tree::{MTIME, Tree};
 use super::{Arch, sha256};
 use crate::shell;
@@ -18,11 +16,11 @@ pub fn tool_is_installed() -> bool {
         .is_ok_and(|version| version.starts_with("apk-tools 3"))
 }
 
-pub fn build(files: &Tree, arch: Arch, version: &str) -> Result<Vec<u8>> {
+pub fn build(package: &Package) -> Result<Vec<u8>> {
     // apk records each file's owner as it finds it.
     shell::require(&[("fakeroot", "fakeroot")])?;
     let work = tempfile::tempdir()?;
-    with_lists(files).write(&work.path().join("files"))?;
+    with_lists(package).write(&work.path().join("files"))?;
 
     let mut mkpkg = Command::new("fakeroot");
     mkpkg
@@ -30,21 +28,17 @@ pub fn build(files: &Tree, arch: Arch, version: &str) -> Result<Vec<u8>> {
         .env("SOURCE_DATE_EPOCH", MTIME.to_string())
         .current_dir(&work);
     for (key, value) in [
-        ("name", NAME),
-        ("version", version),
-        ("description", DESCRIPTION),
-        ("arch", arch.name()),
+        ("name", package.name),
+        ("version", &package.version),
+        ("description", package.description),
+        ("arch", package.arch.map_or("noarch", Arch::name)),
         ("license", LICENSE),
-        ("origin", NAME),
-        ("depends", &DEPENDS.join(" ")),
+        ("origin", package.name),
+        ("depends", &package.depends.join(" ")),
     ] {
         mkpkg.args(["--info", &format!("{key}:{value}")]);
     }
-    for (event, script) in [
-        ("post-install", INSTALLED_HOOK),
-        ("post-upgrade", UPGRADED_HOOK),
-        ("pre-deinstall", REMOVING_HOOK),
-    ] {
+    for (event, script) in package.apk_hooks {
         fs::write(work.path().join(event), script)?;
         mkpkg.args(["--script", &format!("{event}:{event}")]);
     }
@@ -52,17 +46,34 @@ pub fn build(files: &Tree, arch: Arch, version: &str) -> Result<Vec<u8>> {
     Ok(fs::read(work.path().join("out.apk"))?)
 }
 
+/// Writes the packages under the names that apk expects, and an index signed with `key`.
+pub fn write_feed(folder: &Path, packages: &[&Package], key: &Path) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    let mut mkndx = Command::new("apk");
+    // The index vouches for the packages, which have no signatures of their own.
+    mkndx.args(["mkndx", "--allow-untrusted", "--output", "packages.adb"]);
+    mkndx.arg("--sign-key").arg(key).current_dir(folder);
+    for package in packages {
+        let name = format!("{}-{}.apk", package.name, package.version);
+        fs::write(folder.join(&name), build(package)?)?;
+        mkndx.arg(name);
+    }
+    shell::run(&mut mkndx)
+}
+
 /// Adds the lists through which OpenWrt finds a package's services and configuration.
-pub(super) fn with_lists(files: &Tree) -> Tree {
-    let paths: Vec<String> = files
-        .files()
+pub(super) fn with_lists(package: &Package) -> Tree {
+    let paths = package.files.files();
+    let paths: Vec<String> = paths
         .map(|(path, _)| format!("/{}\n", path.display()))
         .collect();
-    let list = |kind| format!("lib/apk/packages/{NAME}.{kind}");
-    let shipped_config = format!("/{CONFIG_PATH} {}\n", sha256(CONFIG.as_bytes()));
+    let list = |kind| format!("lib/apk/packages/{}.{kind}", package.name);
+    let files = (package.files.clone()).with(list("list"), 0o644, paths.concat());
+    let Some((path, text)) = package.config else {
+        return files;
+    };
+    let shipped = format!("/{path} {}\n", sha256(text.as_bytes()));
     files
-        .clone()
-        .with(list("list"), 0o644, paths.concat())
-        .with(list("conffiles"), 0o644, format!("/{CONFIG_PATH}\n"))
-        .with(list("conffiles_static"), 0o644, shipped_config)
+        .with(list("conffiles"), 0o644, format!("/{path}\n"))
+        .with(list("conffiles_static"), 0o644, shipped)
 }

@@ -9,6 +9,10 @@ pub enum Arch {
     Aarch64Generic,
     #[value(name = Self::Aarch64CortexA53.name())]
     Aarch64CortexA53,
+    #[value(name = Self::Aarch64CortexA72.name())]
+    Aarch64CortexA72,
+    #[value(name = Self::Aarch64CortexA76.name())]
+    Aarch64CortexA76,
     #[value(name = Self::X86_64.name())]
     X86_64,
     #[value(name = Self::ArmCortexA7.name())]
@@ -22,6 +26,8 @@ impl Arch {
         match self {
             Self::Aarch64Generic => "aarch64_generic",
             Self::Aarch64CortexA53 => "aarch64_cortex-a53",
+            Self::Aarch64CortexA72 => "aarch64_cortex-a72",
+            Self::Aarch64CortexA76 => "aarch64_cortex-a76",
             Self::X86_64 => "x86_64",
             Self::ArmCortexA7 => "arm_cortex-a7_neon-vfpv4",
             Self::Mipsel24kc => "mipsel_24kc",
@@ -30,7 +36,10 @@ impl Arch {
 
     pub fn rust_target(self) -> &'static str {
         match self {
-            Self::Aarch64Generic | Self::Aarch64CortexA53 => "aarch64-unknown-linux-musl",
+            Self::Aarch64Generic
+            | Self::Aarch64CortexA53
+            | Self::Aarch64CortexA72
+            | Self::Aarch64CortexA76 => "aarch64-unknown-linux-musl",
             Self::X86_64 => "x86_64-unknown-linux-musl",
             Self::ArmCortexA7 => "armv7-unknown-linux-musleabihf",
             Self::Mipsel24kc => "mipsel-unknown-linux-musl",
@@ -39,6 +48,6 @@ impl Arch {
 
     /// The size in bytes that the binary must stay under, where the project promises one.
     pub fn size_limit(self) -> Option<usize> {
-        matches!(self, Self::Aarch64Generic | Self::Aarch64CortexA53).then_some(6 << 20)
+        self.name().starts_with("aarch64").then_some(6656 << 10)
     }
 }

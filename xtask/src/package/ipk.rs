@@ -2,35 +2,53 @@
 
 use anyhow::Result;
 
-use super::Arch;
-use super::contents::{
-    CONFIG_PATH, DEPENDS, DESCRIPTION, INSTALLED_HOOK, LICENSE, NAME, REMOVING_HOOK,
-};
+use super::contents::{LICENSE, Package};
+use super::sha256;
 use super::tree::{Archive, Tree};
 
-pub fn build(files: &Tree, arch: Arch, version: &str) -> Result<Vec<u8>> {
-    let size: usize = files.files().map(|(_, contents)| contents.len()).sum();
-    let fields = format!(
-        "Package: {NAME}\n\
+pub fn build(package: &Package) -> Result<Vec<u8>> {
+    let mut control = Tree::default().with("control", 0o644, fields(package, ""));
+    if let Some((path, _)) = package.config {
+        control = control.with("conffiles", 0o644, format!("/{path}\n"));
+    }
+    for (name, script) in package.opkg_hooks {
+        control = control.with(name, 0o755, script);
+    }
+
+    let mut ipk = Archive::new();
+    ipk.file("./debian-binary", 0o644, b"2.0\n")?;
+    ipk.file("./data.tar.gz", 0o644, &package.files.archive(".")?)?;
+    ipk.file("./control.tar.gz", 0o644, &control.archive(".")?)?;
+    ipk.finish()
+}
+
+/// The package's paragraph in a feed's index.
+pub fn index_entry(package: &Package, ipk: &[u8]) -> String {
+    let (name, size, hash) = (package.stem(), ipk.len(), sha256(ipk));
+    let download = format!("Filename: {name}.ipk\nSize: {size}\nSHA256sum: {hash}\n");
+    fields(package, &download) + "\n"
+}
+
+/// `Description` must come last, so `more` goes before it.
+fn fields(package: &Package, more: &str) -> String {
+    let Package {
+        name,
+        version,
+        section,
+        description,
+        ..
+    } = package;
+    let size: usize = package.files.files().map(|(_, it)| it.len()).sum();
+    format!(
+        "Package: {name}\n\
          Version: {version}\n\
          Depends: {depends}\n\
          License: {LICENSE}\n\
-         Section: net\n\
+         Section: {section}\n\
          Architecture: {arch}\n\
          Installed-Size: {size}\n\
-         Description: {DESCRIPTION}\n",
-        depends = DEPENDS.join(", "),
-        arch = arch.name(),
-    );
-    let control = Tree::default()
-        .with("control", 0o644, fields)
-        .with("conffiles", 0o644, format!("/{CONFIG_PATH}\n"))
-        .with("postinst", 0o755, INSTALLED_HOOK)
-        .with("prerm", 0o755, REMOVING_HOOK);
-
-    let mut package = Archive::new();
-    package.file("./debian-binary", 0o644, b"2.0\n")?;
-    package.file("./data.tar.gz", 0o644, &files.archive(".")?)?;
-    package.file("./control.tar.gz", 0o644, &control.archive(".")?)?;
-    package.finish()
+         {more}Description: {description}\n",
+        depends = package.depends.join(", "),
+        arch = package.arch_name(),
+    )
 }

@@ -39,6 +39,8 @@ fn ipk_installs_the_service_and_a_private_config() {
             "-rw------- ./etc/anytls-gateway/config.yaml",
             "drwxr-xr-x ./etc/init.d/",
             "-rwxr-xr-x ./etc/init.d/anytls-gateway",
+            "drwxr-xr-x ./etc/uci-defaults/",
+            "-rwxr-xr-x ./etc/uci-defaults/anytls-gateway",
             "drwxr-xr-x ./lib/",
             "drwxr-xr-x ./lib/upgrade/",
             "drwxr-xr-x ./lib/upgrade/keep.d/",
@@ -46,6 +48,9 @@ fn ipk_installs_the_service_and_a_private_config() {
             "drwxr-xr-x ./usr/",
             "drwxr-xr-x ./usr/bin/",
             "-rwxr-xr-x ./usr/bin/anytls-gateway",
+            "drwxr-xr-x ./usr/libexec/",
+            "drwxr-xr-x ./usr/libexec/rpcd/",
+            "-rwxr-xr-x ./usr/libexec/rpcd/anytls-gateway",
         ]
     );
     let binary = sh(folder.path(), "tar -xOf data.* ./usr/bin/anytls-gateway");
@@ -101,7 +106,7 @@ fn packages_are_reproducible() {
 #[test]
 fn apk_lists_name_the_service_and_the_shipped_config() {
     let folder = tempfile::tempdir().unwrap();
-    let files = apk::with_lists(&contents::installed(BINARY));
+    let files = apk::with_lists(&contents::gateway(BINARY, Arch::X86_64, "1"));
     files.write(folder.path()).unwrap();
     let list = sh(folder.path(), "cat lib/apk/packages/anytls-gateway.list");
     assert!(list.contains("\n/etc/init.d/anytls-gateway\n"), "{list}");
@@ -125,14 +130,20 @@ fn a_binary_that_is_too_large_or_names_the_build_machine_is_refused() {
     inspect(b"\xff/cargo/registry/lib.rs").unwrap();
     let error = inspect(b"\xff/home/me/lib.rs").unwrap_err();
     assert!(error.to_string().contains("/home/me"), "{error}");
-    let error = inspect(&vec![0; 6 << 20]).unwrap_err();
-    assert!(error.to_string().contains("6291456"), "{error}");
+    let error = inspect(&vec![0; 6656 << 10]).unwrap_err();
+    assert!(error.to_string().contains("6815744"), "{error}");
 }
 
 fn packages() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    let arch = Arch::Aarch64Generic;
-    write_packages(folder.path(), BINARY, arch, "1.2.3-r1", false).unwrap();
+    let package = contents::gateway(BINARY, Arch::Aarch64Generic, "1.2.3-r1");
+    write_packages(
+        folder.path(),
+        &package,
+        Some(&contents::loose(BINARY)),
+        false,
+    )
+    .unwrap();
     folder
 }
 
@@ -147,42 +158,8 @@ fn listing(folder: &Path, archive: &str) -> Vec<String> {
         .collect()
 }
 
-fn sh(folder: &Path, script: &str) -> String {
+pub(super) fn sh(folder: &Path, script: &str) -> String {
     let mut sh = Command::new("sh");
     sh.args(["-c", script]).env("LC_ALL", "C");
     shell::read(sh.current_dir(folder)).unwrap()
-}
-
-/// Runs `action` of the init script, with stand-ins for procd and a config that is broken or not.
-/// Returns the signals that it sent, and whether it asked for an instance.
-fn init_script(state: &str, action: &str) -> String {
-    let folder = tempfile::tempdir().unwrap();
-    let script = shell::root().join("configs/openwrt/anytls-gateway.init");
-    let stand_ins = r#"PROG=true CONFIG=config PIDFILE=pid; echo 42 > pid
-        enabled() { true; }; logger() { cat >/dev/null; }; kill() { echo "$1"; }
-        procd_open_instance() { echo started; }; procd_set_param() { :; }
-        procd_close_instance() { :; }; start() { start_service; }; stop() { stop_service; }"#;
-    let all = format!(
-        ". '{}'\n{stand_ins}\n{state}\n({action}) || true",
-        script.display()
-    );
-    sh(folder.path(), &all).trim().replace('\n', " ")
-}
-
-#[test]
-fn the_init_script_tells_a_restart_from_a_stop_and_boots_with_a_broken_file() {
-    let (upgrade, disabled) = ("PKG_UPGRADE=1", "PKG_UPGRADE=1; enabled() { false; }");
-    let (broken, with_copy) = ("PROG=false", "PROG=false; touch config.last-good");
-    for (state, action, expected) in [
-        ("", "stop", ""),
-        ("", "restart", "-USR2 started"),
-        (upgrade, "stop; start", "-USR2 started"),
-        (disabled, "stop; start", ""),
-        (broken, "boot", ""),
-        (with_copy, "boot", "started"),
-        (with_copy, "start", ""),
-        (with_copy, "restart", ""),
-    ] {
-        assert_eq!(init_script(state, action), expected, "{state}: {action}");
-    }
 }

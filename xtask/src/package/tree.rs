@@ -25,6 +25,7 @@ enum Entry {
 }
 
 impl Tree {
+    #[must_use]
     pub fn with(mut self, path: impl AsRef<Path>, mode: u32, contents: impl AsRef<[u8]>) -> Self {
         let path = path.as_ref();
         for folder in path.ancestors().skip(1) {

@@ -29,6 +29,8 @@ mod metrics;
 mod mixed;
 mod neighbours;
 mod node_names;
+mod openwrt_calls;
+mod openwrt_service;
 mod own_traffic;
 mod packaged;
 mod packets;

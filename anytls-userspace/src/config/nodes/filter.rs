@@ -14,12 +14,13 @@ pub struct Filter {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pattern(String);
 
+pub fn patterns(value: Value<'_>) -> Result<Vec<Pattern>, Error> {
+    let parts = value.text()?.split('`').filter(|part| !part.is_empty());
+    parts.map(|part| Pattern::new(part, value)).collect()
+}
+
 impl Filter {
     pub fn read(table: &mut Table<'_>) -> Result<Self, Error> {
-        let patterns = |value: Value<'_>| {
-            let parts = value.text()?.split('`').filter(|part| !part.is_empty());
-            parts.map(|part| Pattern::new(part, value)).collect()
-        };
         Ok(Self {
             include: table.read("filter", patterns)?.unwrap_or_default(),
             exclude: table.read("exclude-filter", patterns)?.unwrap_or_default(),

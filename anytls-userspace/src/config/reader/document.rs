@@ -4,6 +4,7 @@
 //! port. Getters never repeat a value in their errors, since it may be a secret.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write as _};
 use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
@@ -75,6 +76,24 @@ impl Document {
             }
             if let Some(section) = section {
                 document.close(section);
+            }
+        }
+        document.close(0);
+        document
+    }
+
+    /// Like [`Self::from_pairs`], for a table of lists. A list of one is a single value.
+    pub fn from_lists(lists: &BTreeMap<String, Vec<String>>) -> Self {
+        let mut document = Self::default();
+        document.push(Kind::Table);
+        for (key, values) in lists {
+            document.push_scalar(key);
+            let list = (values.len() != 1).then(|| document.push(Kind::List));
+            for value in values {
+                document.push_scalar(value);
+            }
+            if let Some(list) = list {
+                document.close(list);
             }
         }
         document.close(0);

@@ -57,6 +57,24 @@ impl Error {
         &self.cause
     }
 
+    /// The cause and the fix.
+    pub fn message(&self) -> String {
+        match &self.fix {
+            Some(fix) => format!("{}; {fix}", self.cause),
+            None => self.cause.clone(),
+        }
+    }
+
+    pub fn line(&self) -> Option<u32> {
+        self.place.line
+    }
+
+    /// This error and the further ones, each by itself.
+    pub fn split(mut self) -> impl Iterator<Item = Self> {
+        let others = std::mem::take(&mut self.others);
+        std::iter::once(self).chain(others)
+    }
+
     pub fn key(&self) -> &str {
         &self.place.key
     }
@@ -67,7 +85,7 @@ impl Error {
     }
 
     /// One error that holds all of `errors`, in the file's order.
-    pub(super) fn join(mut errors: Vec<Self>) -> Option<Self> {
+    pub fn join(mut errors: Vec<Self>) -> Option<Self> {
         errors.sort_by_key(|error| error.place.line.unwrap_or(u32::MAX));
         let mut errors = errors.into_iter();
         let first = errors.next()?;
@@ -86,10 +104,7 @@ impl std::error::Error for Error {}
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.place, self.cause)?;
-        if let Some(fix) = &self.fix {
-            write!(f, "; {fix}")?;
-        }
+        write!(f, "{}{}", self.place, self.message())?;
         self.others.iter().try_for_each(|it| write!(f, "\n{it}"))
     }
 }

@@ -98,9 +98,15 @@ impl<'a> Table<'a> {
         self.get(key).ok_or_else(|| self.missing(key))
     }
 
+    /// Why the value of `key` was refused, if it was.
+    pub fn failure(&self, key: &str) -> Option<&Error> {
+        let found = self.failed.iter().find(|(failed, _)| *failed == key);
+        found.map(|(_, error)| error)
+    }
+
     /// The error for an absent key, which points at its misspelling if there is one.
     pub fn missing(&self, key: &'static str) -> Error {
-        if let Some((_, error)) = self.failed.iter().find(|(failed, _)| *failed == key) {
+        if let Some(error) = self.failure(key) {
             return error.clone();
         }
         let misspelt = self.unknown().find(|u| u.suggestion == Some(key));
