@@ -1,0 +1,178 @@
+'use strict';
+'require view';
+'require anytls-gateway.api as api';
+'require anytls-gateway.config as config';
+'require anytls-gateway.sources as sources';
+'require anytls-gateway.widgets as widgets';
+'require anytls-gateway.words as words';
+
+const { el, note, hint, button } = widgets;
+const SETTLE_SECONDS = 12;
+
+/**
+ * Waits for procd to act on a change, so that the state in between is not shown as a fault.
+ * @param {(overview: Overview) => boolean} isSettled
+ * @returns {Promise<void>}
+ */
+async function settle(isSettled) {
+  for (let second = 0; second < SETTLE_SECONDS; second++) {
+    await new Promise((resolve) => setTimeout(resolve, 1000));
+    if (isSettled(await api.overview())) return;
+  }
+}
+
+/**
+ * @param {Overview} overview
+ * @param {(enabled: boolean) => Promise<void>} setEnabled
+ * @returns {HTMLElement}
+ */
+function stateCard(overview, setEnabled) {
+  const { tone, title, cause, effect } = words.state(overview);
+  const toggle = el('button', {
+    type: 'button',
+    class: 'atg-switch',
+    role: 'switch',
+    'aria-checked': String(overview.enabled),
+    'aria-label': _('Enable'),
+    title: _('Enable'),
+    disabled: !config.isWritable() || null,
+    click: () => setEnabled(!overview.enabled),
+  });
+  const detail = overview.detail && el('div', 'atg-detail', overview.detail);
+  const text = el('div', '', el('strong', '', title), `${cause} ${effect}`, detail);
+  return el('div', `atg-state atg-${tone}`, text, toggle);
+}
+
+/**
+ * @param {Overview} overview
+ * @param {Status} status
+ * @returns {HTMLElement}
+ */
+function tiles({ node, latency_ms }, status) {
+  /** @type {(title: string, value: Child, more?: Child) => HTMLElement} */
+  const tile = (title, value, more) => el('div', 'atg-tile', hint(title), el('strong', '', value), more && hint(more));
+  /** @type {(title: string, rate: number, total: number) => HTMLElement} */
+  const rateTile = (title, rate, total) =>
+    tile(title, `${words.bytes(rate)}/s`, _('%s in all').format(words.bytes(total)));
+  return el('div', 'atg-tiles',
+    tile(_('Current node'), widgets.link('nodes', words.exit(node ?? '–')),
+      words.latency({ alive: null, latency_ms }).text),
+    rateTile(_('Download'), status.bytes_down_per_second, status.bytes_down),
+    rateTile(_('Upload'), status.bytes_up_per_second, status.bytes_up),
+    tile(_('Sessions'), status.sessions),
+    tile(_('Idle sessions'), status.idle_sessions),
+    tile(_('Streams'), status.active_streams));
+}
+
+/**
+ * @param {Overview} overview
+ * @returns {Child[]}
+ */
+function remarks({ status, enabled, starts_at_boot, version }) {
+  const uptime = status && _('running for %s').format(words.duration(status.uptime_seconds));
+  return [
+    enabled && !starts_at_boot && note('warn', _('The service is disabled, so it will not start at boot. Restart enables it.')),
+    ...(status?.warnings ?? []).map((warning) => note('warn', warning)),
+    hint([_('Version %s').format(version), uptime].filter(Boolean).join(' · ')),
+  ];
+}
+
+/**
+ * @param {Check[]} checks
+ * @returns {Child[]} Failures first, and what passed folded away.
+ */
+function findings(checks) {
+  /** @type {(tone: Tone) => (check: Check) => HTMLElement} */
+  const shown = (tone) => ({ subject, detail, remedy }) =>
+    note(tone, el('strong', '', subject), `: ${detail}`, remedy && el('div', '', _('What to do: %s').format(remedy)));
+  const failed = checks.filter(({ ok }) => !ok);
+  const passed = checks.filter(({ ok, warning }) => ok && !warning);
+  return [
+    failed.length === 0
+      ? note('good', _('No fault was found.'))
+      : el('p', '', _('Checks that failed: %d').format(failed.length)),
+    ...failed.map(shown('bad')),
+    ...checks.filter(({ ok, warning }) => ok && warning).map(shown('warn')),
+    el('details', '', el('summary', '', _('Checks that passed: %d').format(passed.length)),
+      ...passed.map(shown('good'))),
+  ];
+}
+
+/** @returns {HTMLElement} */
+function doctorSection() {
+  const results = el('div', '');
+  /** @type {() => Promise<void>} */
+  const examine = async () => {
+    widgets.fill(results);
+    widgets.fill(results, ...findings((await api.doctor()).checks));
+  };
+  /** @type {() => void} */
+  const restart = () => widgets.dialog(
+    _('Restart'), [el('p', '', _('A restart ends all proxied connections. Changed settings do not need one.'))],
+    _('Restart'), api.restart);
+  return widgets.section(_('Diagnosis'),
+    hint(_('Checks the router, the settings and each node, and says how to fix what fails.')),
+    el('div', 'atg-row',
+      button(_('Run checks'), examine, 'action'),
+      config.isWritable() && button(_('Restart'), restart)),
+    results);
+}
+
+/** @returns {Promise<Child[]>} */
+async function dashboard() {
+  let isSwitching = false;
+  /** @type {(enabled: boolean) => Promise<void>} */
+  const setEnabled = async (enabled) => {
+    isSwitching = true;
+    try {
+      await state.refresh();
+      // Unchecked, because the switch must work while some other setting is wrong.
+      config.set({ enabled: enabled ? '1' : '0' });
+      await config.commit();
+      await settle((now) => (enabled ? now.state === 'proxying' || now.cause === 'bad_config' : !now.running));
+    } catch (error) {
+      widgets.report(error);
+    }
+    isSwitching = false;
+    await state.refresh();
+  };
+  const state = await widgets.live(2, async () => {
+    if (isSwitching) return [el('div', 'atg-state atg-plain', el('strong', '', _('Applying…')))];
+    const overview = await api.overview();
+    return [stateCard(overview, setEnabled), overview.status && tiles(overview, overview.status), ...remarks(overview)];
+  });
+  return [state.element, doctorSection()];
+}
+
+/**
+ * @param {Overview} overview
+ * @returns {HTMLElement}
+ */
+function welcome(overview) {
+  /** @type {() => Promise<void>} */
+  const start = async () => {
+    if (!overview.enabled) {
+      config.set({ enabled: '1' });
+      await config.commit();
+    }
+    await settle(({ state }) => state === 'proxying');
+    location.reload();
+  };
+  return widgets.section(_('Get started'),
+    el('p', '', _('Paste the subscription or the link that your provider gave you. Every device on the LAN is then proxied.')),
+    sources.pasteBox(_('Start proxying'), start),
+    hint(widgets.link('file', _('Or use a mihomo or Clash config file'))));
+}
+
+return view.extend({
+  handleSave: null,
+  handleSaveApply: null,
+  handleReset: null,
+
+  /** @returns {Promise<HTMLElement>} */
+  async render() {
+    const [overview] = await Promise.all([api.overview(), config.load()]);
+    const isNew = !overview.configured && overview.state === 'direct';
+    return isNew && config.isWritable() ? widgets.page(welcome(overview)) : widgets.page(...(await dashboard()));
+  },
+});
