@@ -100,5 +100,5 @@ test('a file is read as editors save it, or refused', async () => {
 });
 
 test('a line past the end is the last one', () => {
-  assert.deepEqual([1, 2, 9].map((line) => editor.lineRange('ab\nc\ndef', line)), [[0, 2], [3, 4], [5, 8]]);
+  assert.deepEqual([1, 2, 9].map((line) => editor.endOfLine('ab\nc\ndef', line)), [2, 4, 8]);
 });

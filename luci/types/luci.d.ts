@@ -43,6 +43,7 @@ interface View {
   handleSave: (() => Promise<unknown>) | null;
   handleSaveApply: ((event: Event, mode: string) => Promise<unknown>) | null;
   handleReset: (() => unknown) | null;
+  addFooter?(): Node | null;
 }
 
 declare function _(text: string): string;

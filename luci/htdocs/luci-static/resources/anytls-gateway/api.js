@@ -62,7 +62,7 @@ function fileCall(method) {
     body.append('sessionid', L.env.sessionid);
     body.append('filename', UPLOAD);
     body.append('filemode', '0600');
-    body.append('filedata', new Blob([text]));
+    body.append('filedata', new Blob([text || '\n'])); // An empty upload is refused.
     const reply = await request.post(`${L.env.cgi_base}/cgi-upload`, body);
     const failure = reply.ok ? reply.json().message : reply.statusText;
     if (failure) throw new Error(_('The upload failed: %s').format(failure));

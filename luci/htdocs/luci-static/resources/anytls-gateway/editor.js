@@ -27,13 +27,10 @@ async function readText(file) {
 /**
  * @param {string} text
  * @param {number} line From 1.
- * @returns {[number, number]} Where it starts and ends.
+ * @returns {number}
  */
-function lineRange(text, line) {
-  const lines = text.split('\n');
-  const index = Math.min(line, lines.length) - 1;
-  const start = lines.slice(0, index).reduce((sum, { length }) => sum + length + 1, 0);
-  return [start, start + lines[index].length];
+function endOfLine(text, line) {
+  return text.split('\n', line).join('\n').length;
 }
 
 /**
@@ -61,14 +58,19 @@ function create(text) {
   /** @type {(line: number) => void} */
   const goTo = (line) => {
     input.focus();
-    input.setSelectionRange(...lineRange(input.value, line));
+    input.selectionStart = input.selectionEnd = endOfLine(input.value, line);
     input.scrollTo(0, line * parseFloat(getComputedStyle(input).lineHeight) - input.clientHeight / 2);
   };
 
-  input.addEventListener('input', () => mark([]));
+  let frame = 0;
+  // Inserted text can fire an event for each of its lines.
+  input.addEventListener('input', () => {
+    cancelAnimationFrame(frame);
+    frame = requestAnimationFrame(() => mark([]));
+  });
   input.addEventListener('scroll', () => numbers.scrollTo(0, input.scrollTop));
   mark([]);
   return { element: el('div', 'atg-editor', numbers, input), input, mark, goTo };
 }
 
-return baseclass.extend({ readText, lineRange, create });
+return baseclass.extend({ readText, endOfLine, create });

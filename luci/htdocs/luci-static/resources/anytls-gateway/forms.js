@@ -65,18 +65,12 @@ function addButtons(view, save, reset, fieldOf) {
  * A form for the main section.
  * @param {View} view
  * @param {(section: (title: string) => FormSection) => void} define
- * @param {() => void} [beforeCheck]
  * @returns {Promise<HTMLElement>}
  */
-function render(view, define, beforeCheck) {
+function render(view, define) {
   const map = new form.Map(config.CONFIG);
   define((title) => map.section(form.NamedSection, config.MAIN, 'gateway', title));
-  /** @type {() => Promise<void>} */
-  const check = () => {
-    beforeCheck?.();
-    return config.check();
-  };
-  addButtons(view, () => map.save(check, true), () => map.reset(), ({ section, option }) => {
+  addButtons(view, () => map.save(config.check, true), () => map.reset(), ({ section, option }) => {
     const field = map.findElement('id', `cbid.${config.CONFIG}.${section}.${option}`);
     return field?.closest('.hidden') ? null : field;
   });

@@ -101,7 +101,6 @@ function pasteBox(label, afterAdding) {
   });
   /** @type {() => Promise<unknown>} */
   const submit = async () => {
-    widgets.clearMistakes();
     try {
       await add(input.value);
     } catch (error) {

@@ -146,7 +146,7 @@ function report(error) {
  * @returns {HTMLButtonElement}
  */
 function button(label, action, kind = 'neutral') {
-  const click = ui.createHandlerFn({}, () => Promise.resolve().then(() => action()).catch(report));
+  const click = ui.createHandlerFn({}, () => Promise.resolve().then(clearMistakes).then(action).catch(report));
   return el('button', { type: 'button', class: `btn cbi-button cbi-button-${kind}`, click }, label);
 }
 

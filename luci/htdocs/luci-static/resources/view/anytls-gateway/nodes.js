@@ -31,7 +31,6 @@ function sourceButtons(name, section, fields, refresh) {
     const enabled = el('input', { type: 'checkbox', checked: config.isEnabled(section) || null });
     /** @type {() => Promise<unknown>} */
     const save = async () => {
-      widgets.clearMistakes();
       inputs.forEach((input, option) => config.set({ [option]: input.value.trim() }, id));
       config.set({ enabled: enabled.checked ? null : '0' }, id);
       await config.check().catch((error) => {

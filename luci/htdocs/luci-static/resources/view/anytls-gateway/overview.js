@@ -129,7 +129,8 @@ async function dashboard() {
       // Unchecked, because the switch must work while some other setting is wrong.
       config.set({ enabled: enabled ? '1' : '0' });
       await config.commit();
-      await settle((now) => (enabled ? now.state === 'proxying' || now.cause === 'bad_config' : !now.running));
+      await settle((now) =>
+        (enabled ? now.state === 'proxying' || now.cause === 'bad_config' : now.state === 'direct'));
     } catch (error) {
       widgets.report(error);
     }

@@ -39,6 +39,18 @@ function defineRules(section) {
 }
 
 /**
+ * @param {View} page
+ * @returns {Promise<Child[]>}
+ */
+async function rulesForm(page) {
+  if (!config.isWritable()) return [];
+  const parts = [await forms.render(page, defineRules), page.addFooter?.()];
+  // The buttons belong under the form, and not at the foot of the page.
+  page.addFooter = () => null;
+  return parts;
+}
+
+/**
  * @param {Failure[]} failures Newest first.
  * @returns {HTMLElement}
  */
@@ -131,9 +143,8 @@ return view.extend({
     /** @type {Live} */
     const live = await widgets.live(5, () => reports(() => live.refresh()));
     const rules = overview.mode === 'file'
-      ? widgets.fileNote(_('Rules come from the config file.'))
-      : config.isWritable() && (await forms.render(this, defineRules, () => config.set({ mode: 'simple' })));
-    // The form comes last, next to its buttons.
-    return widgets.page(explainSection(devices), live.element, rules);
+      ? [widgets.fileNote(_('Rules come from the config file.'))]
+      : await rulesForm(this);
+    return widgets.page(...rules, explainSection(devices), live.element);
   },
 });
