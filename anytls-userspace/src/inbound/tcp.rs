@@ -16,7 +16,6 @@ use super::{Inbound, dns, sniffing};
 use crate::config::Network;
 use crate::flow::{Endpoint, Failure, Flow, InboundKind};
 use crate::net::Address;
-use crate::sniff;
 
 /// A client's first bytes follow its handshake closely, and are worth this wait: they share one
 /// write with the stream's opening. A server that speaks first is heard that much later.
@@ -120,7 +119,10 @@ impl Inbound {
             debug!("tcp {source} -> {destination} via {exit}: {error}");
             listed.fail(&error);
             let is_slow = listed.record().opened.elapsed() >= SLOW_FAILURE;
-            let is_unreached = error.is_unreached() && (error.is_failed_dial() || is_slow);
+            // A node without IPv6 fails at once.
+            let is_ipv6 = arrival.metadata.address.is_some_and(|it| it.is_ipv6());
+            let is_unreached =
+                error.is_unreached() && (error.is_failed_dial() || is_slow || is_ipv6);
             let Some(returned) = returned.filter(|_| is_unreached) else {
                 return;
             };
@@ -128,16 +130,20 @@ impl Inbound {
                 return;
             };
             (client, first) = unanswered;
-            let is_safe_twice = error.is_failed_dial() || client.is_repeatable(&first);
-            if !(self.switch_to_name(&mut arrival, &first) && is_safe_twice) {
+            let is_safe_twice =
+                error.is_failed_dial() || first.is_empty() || client.is_repeatable(&first);
+            // A near node can fail before the client has said where it is going.
+            let port = arrival.metadata.port;
+            let name = Box::pin(sniffing::name(&mut client, port, &mut first)).await;
+            if !(self.switch_to_name(&mut arrival, name.unwrap_or_default()) && is_safe_twice) {
                 return;
             }
         }
     }
 
     /// Has this flow, and the next ones to its address, go by name. Returns whether it has one.
-    fn switch_to_name(&self, arrival: &mut Arrival, first: &[u8]) -> bool {
-        let name = sniff::stream(first).ok().filter(|name| is_domain(name));
+    fn switch_to_name(&self, arrival: &mut Arrival, sniffed: Option<Arc<str>>) -> bool {
+        let name = sniffed.filter(|name| is_domain(name));
         let Some((name, address)) = name.zip(arrival.metadata.address) else {
             return false;
         };

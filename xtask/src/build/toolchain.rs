@@ -149,6 +149,8 @@ fn linker(sysroot: &Path) -> Result<PathBuf> {
                 "install",
                 "bpf-linker",
                 "--locked",
+                // The work is LLVM's, so optimising the linker would only triple its build time.
+                "--debug",
                 "--version",
                 LINKER_VERSION,
             ])

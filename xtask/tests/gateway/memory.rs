@@ -149,9 +149,11 @@ fn two_thousand_udp_sockets_fit_through_an_outage() {
     let _sockets = home.within_budget(|| home.lab.flood_datagrams(2000, 25));
     assert!(home.gateway.stat("udp_dropped") > 0);
     drop(outage);
-    let call = home.lab.neighbour().udp();
-    call.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+    let neighbour = home.lab.neighbour();
     wait_until("a neighbour's datagrams to pass", || {
+        // A new socket for each try, or one late echo would be taken for the next one's.
+        let call = neighbour.udp();
+        call.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
         udp_echo_on(&call, ORIGIN.v4, 1200).is_ok()
     });
 }
@@ -315,12 +317,12 @@ fn a_fast_flow_on_a_long_path_earns_a_large_window_each_way() {
 fn a_budget_that_the_gateway_alone_fills_is_reported_and_traffic_goes_on() {
     let lab = Lab::new();
     let server = lab.server();
-    let names: String = (0..400_000)
-        .map(|it| lines::short_name(it) + "\n")
+    let names: String = (0..16_000)
+        .map(|it| format!("DOMAIN-KEYWORD,{}\n", lines::long_name(it)))
         .collect();
     let path = lab.write("names.txt", names);
     let list = format!(
-        "{{type: file, behavior: domain, path: '{}'}}",
+        "{{type: file, behavior: classical, path: '{}'}}",
         path.display()
     );
     let rules = "rules: ['RULE-SET,big,REJECT', 'MATCH,node']";

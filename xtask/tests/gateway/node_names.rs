@@ -250,6 +250,14 @@ fn a_second_try_by_name_repeats_no_request_and_overrides_no_answering_host() {
     };
     assert!(is_served(far(96), &request));
     assert!(!is_served(far(97), &get("gadget")));
+    // The node has failed before the client speaks.
+    let mut late = lab.lan.connect((far(99).v4, 80)).unwrap();
+    wait_until("the first try to fail", || {
+        let failed = gateway.cli(&["flows", "--failed"]).unwrap();
+        failed.contains(&far(99).v4.to_string())
+    });
+    late.write_all(&request).unwrap();
+    late.read_exact(&mut vec![0; request.len()]).unwrap();
     // This host is there, and refuses.
     assert!(!is_served(ORIGIN_B, &request));
 

@@ -31,7 +31,7 @@ fn survives_silent_drops(version: u8, direction: Direction) {
     let (lab, server, gateway) = tunnel_with(|node| node.set("min-idle-session", 8));
     server.set(|it| it.version = version);
     warm_up(&lab, &gateway);
-    gateway.wait_stat("dials_in_flight", 0);
+    wait_for_spares(&gateway, 8, 0);
     let dead = lab.router.connections_to(server.endpoint());
     let _hole = lab.black_hole_sessions(direction, server.endpoint());
     // A session that was heard from within the last second may be trusted.
@@ -148,7 +148,7 @@ fn a_server_that_freezes_under_load_is_used_again() {
 fn a_new_wan_address_retires_the_old_sessions() {
     let (lab, server, gateway) = tunnel();
     let mut old = lab.lan.echo(ORIGIN.v4).unwrap();
-    gateway.wait_stat("dials_in_flight", 0);
+    wait_for_spares(&gateway, USUAL_SPARES, 1);
     lab.router.ip(&format!(
         "address del {}/24 dev {WAN_INTERFACE}
          address add 198.51.100.3/24 dev {WAN_INTERFACE}

@@ -78,7 +78,10 @@ fn names_on_one_address_each_follow_their_own_rule() {
             };
             let request = format!("GET / HTTP/1.1\r\nHost: {name}\r\n\r\n");
             for first in [hello(&lab, name), request.into()] {
-                let (_near, far) = open(&lab, &origin, *address, &first);
+                let (mut near, mut far) = open(&lab, &origin, *address, &first);
+                // A site that hangs up without a word looks like one that the node cannot reach.
+                far.write_all(b"!").unwrap();
+                near.read_exact(&mut [0]).unwrap();
                 assert_eq!(route(&far), expected, "{name}");
                 assert_eq!(far.local_addr().unwrap().ip().to_canonical(), *address);
             }

@@ -24,13 +24,21 @@ pub fn open_flows(lab: &Lab, count: usize) -> Vec<TcpStream> {
     flows.collect()
 }
 
+/// What a pool keeps by default.
+pub const USUAL_SPARES: u64 = 6;
+
 /// Uses the node, and waits until its pool holds nothing but spares.
 pub fn warm_up(lab: &Lab, gateway: &Gateway) {
     lab.lan.download(ORIGIN.v4, 1).unwrap();
-    wait_until("four spares", || {
+    wait_for_spares(gateway, 4, 0);
+}
+
+/// Spares are dialled one at a time, so more may follow unless `spares` is all that the pool keeps.
+pub fn wait_for_spares(gateway: &Gateway, spares: u64, streams: u64) {
+    wait_until("the spares", || {
         let status = gateway.status();
-        let quiet = status["active_streams"] == 0 && status["dials_in_flight"] == 0;
-        quiet && status["idle_sessions"].as_u64() >= Some(4)
+        let quiet = status["active_streams"] == streams && status["dials_in_flight"] == 0;
+        quiet && status["idle_sessions"].as_u64() >= Some(spares)
     });
 }
 
