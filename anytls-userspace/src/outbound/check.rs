@@ -175,7 +175,7 @@ impl Checks {
             let relayed = pool
                 .relay(Flow::tcp(far, to, Vec::new()), Patience::Full, None)
                 .await;
-            relayed.map_err(|failure| failure.error)
+            relayed.map(drop).map_err(|failure| failure.error)
         }))
     }
 }

@@ -222,11 +222,12 @@ impl Outbounds {
         let to_ipv6 = matches!(flow.destination(), Address::Ip(to) if to.is_ipv6());
         let is_udp = flow.is_udp();
         let outcome = pool.relay(flow, attempt.patience, affinity.source).await;
-        if !is_udp {
+        // A client may hang up before the node has failed its dial.
+        if !is_udp && !matches!(outcome, Ok(false)) {
             let error = outcome.as_ref().err().map(|failure| &failure.error);
             self.exits.note_dial(node, to_ipv6, error);
         }
-        outcome
+        outcome.map(drop)
     }
 }
 

@@ -8,6 +8,7 @@ use xtask::lab::*;
 
 use crate::dns::nameserver;
 use crate::sniffing::{QUIC, hello};
+use crate::support::at_once;
 
 /// What the resolver says of a blocked name.
 const FALSE: Dual = far(99);
@@ -165,9 +166,12 @@ fn a_node_without_ipv6_is_given_names_and_its_other_clients_fall_back() {
             let connected = lab.lan.connect((ORIGIN_B.v6, 80));
             connected.is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
         };
-        for _ in 0..2 {
-            assert!(lab.lan.echo(ORIGIN_B.v6).is_err());
-        }
+        // A browser's unused connection ends without an error, and is no sign of IPv6.
+        drop(lab.lan.connect((ORIGIN_B.v6, 80)).unwrap());
+        wait_until("the unused flow to end", || {
+            gateway.stat("streams") > 0 && gateway.stat("open_flows") == 0
+        });
+        at_once(2, |_| assert!(lab.lan.echo(ORIGIN_B.v6).is_err()));
         wait_until("the kernel to refuse IPv6", is_refused);
         assert_eq!(gateway.status()["nodes_without_ipv6"][0], "node");
         assert!(gateway.cli(&["status"]).unwrap().contains("No IPv6"));

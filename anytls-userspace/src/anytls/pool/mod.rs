@@ -82,12 +82,14 @@ impl Pool {
 
     /// Carries a flow until it ends. Dropping the future cuts the flow and frees all that it held.
     /// `device` is the client's address, or `None` for the daemon's own flows.
+    ///
+    /// Returns whether the destination has sent anything.
     pub async fn relay(
         &self,
         flow: Flow,
         patience: Patience,
         device: Option<IpAddr>,
-    ) -> Result<(), Failure> {
+    ) -> Result<bool, Failure> {
         let server = &self.driver.server;
         if flow.is_udp() && !server.node.udp {
             return Err(Failure::undelivered(Error::NoUdp, flow));
@@ -130,8 +132,9 @@ impl Pool {
                     rest,
                     client_done,
                     complete,
+                    replied,
                 } => match closing::finish(endpoint, rest, client_done, complete).await {
-                    Ok(()) => return Ok(()),
+                    Ok(()) => return Ok(replied),
                     Err(error) => break (error, None),
                 },
                 Outcome::Failed(error) => break (error, None),

@@ -39,6 +39,7 @@ pub enum Outcome {
         client_done: bool,
         /// Otherwise we have given up on the target, which may have had more to say.
         complete: bool,
+        replied: bool,
     },
     /// The flow can start again elsewhere without harm.
     Undelivered(StreamFlow, Error),

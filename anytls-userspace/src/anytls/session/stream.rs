@@ -480,6 +480,7 @@ impl Stream {
                 endpoint: flow.endpoint,
                 rest: self.backlog,
                 client_done: self.input != Input::Open,
+                replied: self.replied,
             },
             Some(End::Abandoned(error)) if self.replayable => Outcome::Undelivered(flow, error),
             Some(End::Abandoned(error) | End::Failed(error)) => Outcome::Failed(error),

@@ -57,7 +57,7 @@ impl Client {
 
     pub fn open_as(pool: Arc<Pool>, opening: Opening) -> Self {
         Self::open_through(opening, move |flow, device| async move {
-            pool.relay(flow, opening.patience, device).await
+            pool.relay(flow, opening.patience, device).await.map(drop)
         })
     }
 
