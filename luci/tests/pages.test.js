@@ -114,6 +114,16 @@ test('the switch works while the settings are wrong', async () => {
   assert.equal(page.uci.committed[0].enabled, '0');
 });
 
+test('a service that procd has forgotten is started by the button and by the switch', async () => {
+  for (const [label, enabled] of [['Start', true], ['Enable', false]]) {
+    const overview = { state: 'direct', cause: 'stopped', enabled, configured: true, running: false };
+    const page = browser({ answers: { overview, restart: { job: 'restart' }, job: {} } });
+    await page.open('overview');
+    await page.click(label);
+    assert.equal(page.calls.filter(([method]) => method === 'restart').length, 1, label);
+  }
+});
+
 test('an overview that cannot be had replaces the last one', async () => {
   const page = browser({ answers: RUNNING });
   await page.open('overview');

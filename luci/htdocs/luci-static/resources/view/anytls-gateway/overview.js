@@ -22,6 +22,17 @@ async function settle(isSettled) {
 }
 
 /**
+ * procd forgets a service that was stopped or disabled, so a commit alone may start nothing.
+ * @returns {Promise<void>}
+ */
+async function start() {
+  const { running, cause } = await api.overview();
+  if (!running && cause !== 'stopped') return;
+  if (!running) await api.restart();
+  await settle(({ state }) => state === 'proxying');
+}
+
+/**
  * @param {Overview} overview
  * @param {(enabled: boolean) => Promise<void>} setEnabled
  * @returns {HTMLElement}
@@ -39,7 +50,9 @@ function stateCard(overview, setEnabled) {
     click: () => setEnabled(!overview.enabled),
   });
   const detail = overview.detail && el('div', 'atg-detail', overview.detail);
-  const text = el('div', '', el('strong', '', title), `${cause} ${effect}`, detail);
+  const canStart = overview.cause === 'stopped' && config.isWritable();
+  const text = el('div', '', el('strong', '', title), `${cause} ${effect}`, detail,
+    canStart && el('div', 'atg-row', button(_('Start'), start, 'action important')));
   return el('div', `atg-state atg-${tone}`, text, toggle);
 }
 
@@ -129,8 +142,7 @@ async function dashboard() {
       // Unchecked, because the switch must work while some other setting is wrong.
       config.set({ enabled: enabled ? '1' : '0' });
       await config.commit();
-      await settle((now) =>
-        (enabled ? now.state === 'proxying' || now.cause === 'bad_config' : now.state === 'direct'));
+      await (enabled ? start() : settle((now) => now.state === 'direct'));
     } catch (error) {
       widgets.report(error);
     }
@@ -151,17 +163,17 @@ async function dashboard() {
  */
 function welcome(overview) {
   /** @type {() => Promise<void>} */
-  const start = async () => {
+  const begin = async () => {
     if (!overview.enabled) {
       config.set({ enabled: '1' });
       await config.commit();
     }
-    await settle(({ state }) => state === 'proxying');
+    await start();
     location.reload();
   };
   return widgets.section(_('Get started'),
     el('p', '', _('Paste the subscription or the link that your provider gave you. Every device on the LAN is then proxied.')),
-    sources.pasteBox(_('Start proxying'), start),
+    sources.pasteBox(_('Start proxying'), begin),
     hint(widgets.link('file', _('Or use a mihomo or Clash config file'))));
 }
 
