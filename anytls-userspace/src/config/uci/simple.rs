@@ -59,7 +59,13 @@ impl Simple {
                 "direct_dns",
             ),
             _ => (
-                json!({"enable": true, "nameserver": proxied, "direct-nameserver": direct}),
+                json!({
+                    "enable": true,
+                    "nameserver": proxied,
+                    "direct-nameserver": direct,
+                    // Without `router`, dnsmasq would ask the WAN about every name.
+                    "intercept-router": main.flag("router") == Some(false),
+                }),
                 "proxy_dns",
             ),
         };

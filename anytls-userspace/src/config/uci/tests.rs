@@ -89,6 +89,13 @@ fn one_link_makes_what_the_shipped_file_makes() {
 }
 
 #[test]
+fn the_lans_queries_are_answered_when_the_routers_own_go_direct() {
+    let (config, warnings) = load(&format!("option router 0\n{NODE}"), "").unwrap();
+    assert!(config.dns.service.unwrap().intercept_router);
+    assert_eq!(warnings, [""; 0]);
+}
+
+#[test]
 fn devices_come_first_then_the_narrowest_entries_then_the_preset() {
     let settings = format!(
         "option preset bypass_country\noption country IR
