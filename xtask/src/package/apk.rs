@@ -27,6 +27,7 @@ pub fn build(package: &Package) -> Result<Vec<u8>> {
         .args(["apk", "mkpkg", "--files", "files", "--output", "out.apk"])
         .env("SOURCE_DATE_EPOCH", MTIME.to_string())
         .current_dir(&work);
+    let depends = package.dependencies(|name, version| format!("{name}>={version}"));
     for (key, value) in [
         ("name", package.name),
         ("version", &package.version),
@@ -34,7 +35,7 @@ pub fn build(package: &Package) -> Result<Vec<u8>> {
         ("arch", package.arch.map_or("noarch", Arch::name)),
         ("license", LICENSE),
         ("origin", package.name),
-        ("depends", &package.depends.join(" ")),
+        ("depends", &depends.join(" ")),
     ] {
         mkpkg.args(["--info", &format!("{key}:{value}")]);
     }

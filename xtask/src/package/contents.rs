@@ -23,6 +23,8 @@ pub struct Package {
     /// `None` if it suits all.
     pub arch: Option<Arch>,
     pub depends: &'static [&'static str],
+    /// One more dependency, which must be at least of this package's version.
+    pub companion: Option<&'static str>,
     pub files: Tree,
     /// The path and the text of the file whose edits outlast an upgrade.
     pub config: Option<(&'static str, &'static str)>,
@@ -34,6 +36,13 @@ impl Package {
     /// As opkg has it.
     pub fn arch_name(&self) -> &'static str {
         self.arch.map_or("all", Arch::name)
+    }
+
+    /// `at_least` writes a name and its lowest version as the package manager wants them.
+    pub fn dependencies(&self, at_least: fn(&str, &str) -> String) -> Vec<String> {
+        let companion = self.companion.map(|name| at_least(name, &self.version));
+        let plain = self.depends.iter().map(ToString::to_string);
+        plain.chain(companion).collect()
     }
 
     pub fn stem(&self) -> String {
@@ -58,6 +67,7 @@ pub fn gateway(binary: &[u8], arch: Arch, version: &str) -> Package {
         section: "net",
         arch: Some(arch),
         depends: &["kmod-veth", "ca-bundle"],
+        companion: None,
         files: installed(binary),
         config: Some((CONFIG_PATH, CONFIG)),
         opkg_hooks: &[("postinst", INSTALLED_HOOK), ("prerm", REMOVING_HOOK)],

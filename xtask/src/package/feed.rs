@@ -137,6 +137,7 @@ fn script_package(script: &str) -> Package {
         section: "net",
         arch: None,
         depends: &["libc"],
+        companion: None,
         files: Tree::default().with("usr/share/anytls-gateway-feed/add-feed.sh", 0o755, script),
         config: None,
         opkg_hooks: &[("postinst", INSTALLED_HOOK), ("prerm", REMOVING_HOOK)],

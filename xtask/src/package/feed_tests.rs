@@ -127,6 +127,7 @@ fn the_key_that_the_script_adds_verifies_the_index_and_the_index_each_package() 
         sh(sums),
         "anytls-gateway_1-r1_aarch64_cortex-a76.ipk: OK\nluci-app-anytls-gateway_1-r1_all.ipk: OK\n"
     );
+    assert!(sh("cat index").contains("Depends: luci-base, anytls-gateway (>= 1-r1)\n"));
     sh("sed -i s/1-r1/1-r2/ index");
     assert!(sh(verify).contains("verification failed"));
 
@@ -154,6 +155,22 @@ fn the_key_that_the_script_adds_verifies_the_index_and_the_index_each_package() 
         let printed = sh(&format!("{change}\n{ADD_FEED} 2>&1 || true"));
         assert!(printed.contains(words), "{printed}");
     }
+}
+
+#[test]
+fn installing_the_page_gives_its_files_a_new_date() {
+    let hook = include_str!("../../../configs/openwrt/hooks/luci-changed.sh");
+    let hook = ["/www/", "/etc/", "/tmp/"]
+        .iter()
+        .fold(hook.to_owned(), |it, top| it.replace(top, &top[1..]));
+    let top = tempfile::tempdir().unwrap();
+    let view = "www/luci-static/resources/view/anytls-gateway/a.js";
+    let files = Tree::default()
+        .with("hook", 0o644, hook)
+        .with(view, 0o644, "");
+    files.write(top.path()).unwrap();
+    let script = format!("touch -d 2025-01-01 {view}; busybox sh hook; find www -type f -mtime -1");
+    assert_eq!(sh(top.path(), &script), format!("{view}\n"));
 }
 
 #[test]

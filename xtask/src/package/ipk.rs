@@ -39,6 +39,7 @@ fn fields(package: &Package, more: &str) -> String {
         ..
     } = package;
     let size: usize = package.files.files().map(|(_, it)| it.len()).sum();
+    let depends = package.dependencies(|name, version| format!("{name} (>= {version})"));
     format!(
         "Package: {name}\n\
          Version: {version}\n\
@@ -48,7 +49,7 @@ fn fields(package: &Package, more: &str) -> String {
          Architecture: {arch}\n\
          Installed-Size: {size}\n\
          {more}Description: {description}\n",
-        depends = package.depends.join(", "),
+        depends = depends.join(", "),
         arch = package.arch_name(),
     )
 }

@@ -35,7 +35,9 @@ pub fn package(source: &Path, version: &str) -> Result<Package> {
         description: "Web page for anytls-gateway",
         section: "luci",
         arch: None,
-        depends: &["luci-base", "anytls-gateway"],
+        depends: &["luci-base"],
+        // An older gateway lacks calls that the page makes.
+        companion: Some("anytls-gateway"),
         files: with_folder(files, &source.join("root"), Path::new(""))?,
         config: None,
         opkg_hooks: &[("postinst", CHANGED_HOOK), ("postrm", CHANGED_HOOK)],
