@@ -11,6 +11,7 @@ use hyper::{Request, Response, StatusCode};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::health::Tier;
 use super::relay::Outbounds;
 use crate::config::{Download, Secret, Target};
 use crate::net::class::is_never_public;
@@ -141,6 +142,10 @@ impl Batch {
 
     fn ways(&self, get: &Get<'_>, url: &Url) -> Vec<Way> {
         if let Some(proxy) = &get.download.proxy {
+            // Templates name a group that is empty until this very subscription has come.
+            if !get.waits_for_nodes && self.outbounds.end_of(proxy).is_none() {
+                return vec![DIRECT];
+            }
             return vec![Way::To(proxy.clone())];
         }
         if matches!(url.address, Address::Ip(server) if is_never_public(server.ip())) {
@@ -172,11 +177,19 @@ impl Batch {
         let groups = table.groups.iter().map(|group| &group.config.name);
         let node = table.nodes().next().map(|node| &node.node.name);
         let others = groups.chain(node).cloned().map(Target::Proxy);
-        let mut all = table.sources.detour.clone().into_iter().chain(others);
-        all.find(|target| {
+        let all = table.sources.detour.clone().into_iter().chain(others);
+        let usable = all.filter(|target| {
             let has_nodes = (table.group(target.name())).is_none_or(|group| group.has_nodes);
             target != tried && has_nodes && self.is_proxied(target)
-        })
+        });
+        // A `select` group stays on a dead node, such as an announcement at the top of a list.
+        usable.min_by_key(|target| self.is_down(target))
+    }
+
+    fn is_down(&self, target: &Target) -> bool {
+        let exits = &self.outbounds.exits;
+        let end = (exits.get(target.name())).and_then(|exit| exit.end(&exits.context));
+        end.is_none_or(|end| end.standing(&exits.context, None).tier == Tier::Down)
     }
 
     fn keep(&self, link: Link) {

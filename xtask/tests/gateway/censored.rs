@@ -90,6 +90,40 @@ fn a_template_with_only_lan_added_opens_blocked_sites_on_its_first_boot() {
 }
 
 #[test]
+fn a_subscription_arrives_though_it_is_to_come_through_its_own_nodes() {
+    let home = Household::new();
+    let kind = "    type: http\n";
+    let yaml = Household::template().replacen(kind, &format!("{kind}    proxy: ♻️ 自动\n"), 1);
+    assert_ne!(yaml, Household::template());
+    let _gateway = home.start_gateway(&yaml);
+    wait_until("curl to open a blocked site", || {
+        home.curl(BLOCKED_SITE, &[]).ok() == Some(NODE_ADDRESS.v4)
+    });
+}
+
+#[test]
+fn a_blocked_list_arrives_though_the_first_group_has_selected_an_announcement() {
+    let home = Household::new();
+    let _files = home.template_files();
+    let gateway = home.start_gateway(&format!(
+        "
+lan: {{interfaces: [{LAN_INTERFACE}]}}
+proxy-providers:
+  panel: {{type: http, url: 'https://provider.example.com/subscribe'}}
+proxy-groups:
+  - {{name: manual, type: select, use: [panel]}}
+  - {{name: fastest, type: url-test, use: [panel]}}
+rule-providers:
+  ads: {{type: http, behavior: domain, url: 'https://files.example/geosite/ads.mrs'}}
+rules: ['RULE-SET,ads,REJECT', 'MATCH,DIRECT']"
+    ));
+    wait_within(patience() * 3, "the list to be in force", || {
+        let explained = gateway.cli(&["explain", "www.ads.example"]).unwrap();
+        explained.contains("RULE-SET,ads")
+    });
+}
+
+#[test]
 fn the_first_config_of_the_readme_opens_a_blocked_site() {
     let readme = include_str!("../../../README.md");
     let (_, rest) = readme.split_once("```yaml\n").unwrap();

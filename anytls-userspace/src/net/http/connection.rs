@@ -1,5 +1,6 @@
 //! One HTTP/1.1 connection, which carries a request at a time.
 
+use std::error::Error as _;
 use std::io;
 use std::time::Duration;
 
@@ -84,7 +85,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 impl From<hyper::Error> for Error {
     fn from(error: hyper::Error) -> Self {
         // hyper's own words only say that the connection failed.
-        let cause = std::error::Error::source(&error).map(ToString::to_string);
+        let causes = std::iter::successors(error.source(), |&cause| cause.source());
+        let cause = causes.last().map(ToString::to_string);
         Self::Io(io::Error::other(cause.unwrap_or_else(|| error.to_string())))
     }
 }
