@@ -317,9 +317,10 @@ fn a_fast_flow_on_a_long_path_earns_a_large_window_each_way() {
 fn a_budget_that_the_gateway_alone_fills_is_reported_and_traffic_goes_on() {
     let lab = Lab::new();
     let server = lab.server();
-    let names: String = (0..16_000)
+    let names: Vec<String> = (0..16_000)
         .map(|it| format!("DOMAIN-KEYWORD,{}\n", lines::long_name(it)))
         .collect();
+    let names = names.concat();
     let path = lab.write("names.txt", names);
     let list = format!(
         "{{type: file, behavior: classical, path: '{}'}}",
