@@ -48,6 +48,10 @@ pub fn is_never_public(address: IpAddr) -> bool {
     class_of(address).is_some()
 }
 
+pub fn is_this_host(address: IpAddr) -> bool {
+    class_of(address) == Some(Class::Host)
+}
+
 /// Whether a host with this address would be this one, or near it.
 pub fn is_private(address: IpAddr) -> bool {
     class_of(address)

@@ -175,14 +175,14 @@ impl Batch {
     fn detour(&self, tried: &Target) -> Option<Target> {
         let table = self.outbounds.exits.table();
         let groups = table.groups.iter().map(|group| &group.config.name);
-        let node = table.nodes().next().map(|node| &node.node.name);
-        let others = groups.chain(node).cloned().map(Target::Proxy);
+        let nodes = table.nodes().map(|node| &node.node.name);
+        let others = groups.chain(nodes).cloned().map(Target::Proxy);
         let all = table.sources.detour.clone().into_iter().chain(others);
         let usable = all.filter(|target| {
             let has_nodes = (table.group(target.name())).is_none_or(|group| group.has_nodes);
             target != tried && has_nodes && self.is_proxied(target)
         });
-        // A `select` group stays on a dead node, such as an announcement at the top of a list.
+        // A `select` group stays on its node though that is down.
         usable.min_by_key(|target| self.is_down(target))
     }
 

@@ -33,6 +33,8 @@ pub struct GroupExit {
     pub has_nodes: bool,
     /// The member that the file lists first leads nowhere, or was left out.
     pub lacks_first: bool,
+    /// How many members at the front are a provider's announcements, which are no place to start.
+    announcements: usize,
     /// The member that it uses before any selection or check.
     start: Option<usize>,
     /// Of each member's name, for `load-balance`.
@@ -170,6 +172,7 @@ impl GroupExit {
         config: Arc<Group>,
         members: Vec<Exit>,
         lacks_first: bool,
+        announcements: usize,
         previous: Option<&Self>,
     ) -> Self {
         let balanced = members
@@ -186,6 +189,7 @@ impl GroupExit {
             config,
             members,
             lacks_first,
+            announcements,
             plan: Mutex::new(Arc::new(plan)),
             used: AtomicBool::new(previous.is_none_or(|previous| previous.used.load(Relaxed))),
             turn: AtomicUsize::new(0),
@@ -386,7 +390,7 @@ impl GroupExit {
 
     /// When the member that was meant is missing, a node takes its place, and never DIRECT.
     fn selected(&self, selection: Option<&str>, default: Option<&str>) -> Option<usize> {
-        let first = (!self.lacks_first).then_some(0);
+        let first = (!self.lacks_first).then_some(self.announcements);
         let is_usable = |index: &usize| self.members.get(*index).is_some_and(Exit::is_usable);
         let meant = selection
             .or(default)

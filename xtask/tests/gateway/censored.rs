@@ -102,7 +102,7 @@ fn a_subscription_arrives_though_it_is_to_come_through_its_own_nodes() {
 }
 
 #[test]
-fn a_blocked_list_arrives_though_the_first_group_has_selected_an_announcement() {
+fn a_blocked_list_arrives_though_the_first_group_is_on_a_dead_node() {
     let home = Household::new();
     let _files = home.template_files();
     let gateway = home.start_gateway(&format!(
@@ -111,8 +111,7 @@ lan: {{interfaces: [{LAN_INTERFACE}]}}
 proxy-providers:
   panel: {{type: http, url: 'https://provider.example.com/subscribe'}}
 proxy-groups:
-  - {{name: manual, type: select, use: [panel]}}
-  - {{name: fastest, type: url-test, use: [panel]}}
+  - {{name: manual, type: select, use: [panel], default-selected: '剩余流量：87.5 GB'}}
 rule-providers:
   ads: {{type: http, behavior: domain, url: 'https://files.example/geosite/ads.mrs'}}
 rules: ['RULE-SET,ads,REJECT', 'MATCH,DIRECT']"
