@@ -48,6 +48,7 @@ pub fn is_never_public(address: IpAddr) -> bool {
     class_of(address).is_some()
 }
 
+/// Loopback, `0.0.0.0` or `::`.
 pub fn is_this_host(address: IpAddr) -> bool {
     class_of(address) == Some(Class::Host)
 }

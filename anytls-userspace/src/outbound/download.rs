@@ -33,6 +33,7 @@ const MAX_HOSTS: usize = 256;
 pub struct Get<'a> {
     pub download: &'a Download,
     /// The way to try first, unless the download has a `proxy`, which is then the only one.
+    /// A subscription goes direct while its `proxy` leads nowhere.
     pub first: Target,
     /// Not so for a subscription, which is where nodes come from.
     pub waits_for_nodes: bool,
@@ -182,8 +183,10 @@ impl Batch {
             let has_nodes = (table.group(target.name())).is_none_or(|group| group.has_nodes);
             target != tried && has_nodes && self.is_proxied(target)
         });
+        let mut usable = usable.peekable();
+        let first = usable.peek().cloned();
         // A `select` group stays on its node though that is down.
-        usable.min_by_key(|target| self.is_down(target))
+        usable.find(|target| !self.is_down(target)).or(first)
     }
 
     fn is_down(&self, target: &Target) -> bool {
