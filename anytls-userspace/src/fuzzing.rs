@@ -43,6 +43,11 @@ pub const FUZZ_TARGETS: &[FuzzTarget] = &[
         include_bytes!("net/tls/samples/firefox.bin"),
     ]),
     target("tls-reply", net::tls::checks::reply, net::tls::checks::REPLIES),
+    target("tls-records", net::tls::checks::records, &[
+        b"\0\x17\x02ab\x16\x06\x04\0\0\x0e\0\0\x16\x0c\0\x09\0\0\0\0\0\0\x01t\0\0\x17\x01c\
+          \x16\x05\x18\0\0\x01\x01\0\x03\x03\0\x01a",
+        b"\x04\x16\x04\0\0\0\0\x15\x02\x01\x64\x17\0\x17\x02ab\x15\x02\x01\0",
+    ]),
     target("certificate", net::tls::checks::certificate, &[
         b"\x30\x1e\x30\x1c\x02\x01\x01\x30\0\x30\0\x30\0\x30\0\x30\x0f\x30\x05\x06\x03\x2b\x65\x70\
           \x03\x06\0\x30\x03\x02\x01\x01",

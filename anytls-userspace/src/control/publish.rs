@@ -10,6 +10,7 @@ use tracing::warn;
 
 use super::View;
 use super::status::milliseconds;
+use crate::cores::on_the_second;
 use crate::datapath::Datapath;
 use crate::outbound::{Condition, Exits, NodeReport, SessionReport};
 use crate::text::c_field;
@@ -27,7 +28,7 @@ pub async fn publish(view: Arc<View>) {
         let stats = view.counters.snapshot();
         previous.updated_at = stats.updated_at;
         if std::mem::replace(&mut previous, stats) == stats {
-            ticks.reset_after(IDLE_INTERVAL);
+            ticks.reset_at(on_the_second(Instant::now() + IDLE_INTERVAL));
         }
         view.counters
             .rates

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
 
 use crate::config::{Condition, Network};
+use crate::cores::on_the_second;
 use crate::datapath::Datapath;
 use crate::flow::{InboundKind, Metadata};
 use crate::net::Address;
@@ -24,7 +25,8 @@ const PERIOD: Duration = Duration::from_secs(2);
 pub async fn exempt_nodes(exits: Arc<Exits>, router: Arc<Router>, datapath: Arc<Datapath>) {
     let (mut proved, mut written) = (BTreeSet::new(), Vec::new());
     loop {
-        let _ = timeout(PERIOD, exits.endpoints_changed()).await;
+        let next = on_the_second(Instant::now() + PERIOD);
+        let has_changed = timeout_at(next, exits.endpoints_changed()).await.is_ok();
         let current = exits.endpoints();
         proved.retain(|endpoint| current.contains(endpoint));
         if proved.len() < current.len() {
@@ -54,7 +56,9 @@ pub async fn exempt_nodes(exits: Arc<Exits>, router: Arc<Router>, datapath: Arc<
                 Err(_) => return,
             }
         }
-        sleep(PAUSE).await;
+        if has_changed {
+            sleep(PAUSE).await;
+        }
     }
 }
 

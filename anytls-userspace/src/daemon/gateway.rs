@@ -8,7 +8,7 @@ use anyhow::Result;
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tracing::warn;
 
 use super::exemptions::exempt_nodes;
@@ -21,6 +21,7 @@ use crate::config::Input;
 use crate::control::{
     self, Command, Commands, Controller, InstanceLock, MemoryWatch, Outcome, View,
 };
+use crate::cores::sleep_about;
 use crate::datapath::{Datapath, Listeners};
 use crate::dns::{Bootstrap, Dns};
 use crate::inbound::{DnsListener, Inbound, MixedPorts};
@@ -213,6 +214,6 @@ async fn follow_ipv6(view: Arc<View>) {
             view.exits.ipv6_lost().await;
             continue;
         }
-        sleep(IPV6_RECHECK).await;
+        sleep_about(IPV6_RECHECK).await;
     }
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::num::NonZero;
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
@@ -10,6 +11,8 @@ use crate::cores;
 
 /// For name lookups, downloads, files and slow kernel calls.
 const MAX_BLOCKING_THREADS: usize = 32;
+/// The least time between the home thread's wake-ups, and so about the most delay that this adds.
+const HOME_PERIOD: Duration = Duration::from_micros(100);
 
 /// The home thread's runtime; see [`cores`].
 pub fn runtime() -> io::Result<Runtime> {
@@ -17,6 +20,7 @@ pub fn runtime() -> io::Result<Runtime> {
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .thread_name("anytls-aside")
         .enable_all()
+        .on_thread_park(cores::at_most_every(HOME_PERIOD))
         .build()?;
     cores::start(
         runtime.handle().clone(),
@@ -37,20 +41,7 @@ pub fn allow_all_descriptors() {
 #[cfg(target_env = "gnu")]
 pub async fn return_free_memory() {
     loop {
-        tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+        cores::sleep_about(Duration::from_secs(3)).await;
         crate::net::socket::hints::trim_heap();
     }
-}
-
-/// rustls allocates each record, and musl keeps mapping and unmapping memory of a size of which it
-/// has none in use. While the returned block lives, the slots beside it stay mapped.
-pub fn reserve_record_slots() -> Option<Vec<u8>> {
-    const RECORD: usize = 16 * 1024 + 256;
-    /// musl maps the first fourteen one by one, and only then a group of slots.
-    const BLOCKS: usize = 15;
-    if !cfg!(target_env = "musl") {
-        return None;
-    }
-    let blocks = (0..BLOCKS).map(|_| Vec::with_capacity(RECORD));
-    std::hint::black_box(blocks.collect::<Vec<_>>()).pop()
 }

@@ -19,7 +19,6 @@ const THREAD_LIMIT: Duration = Duration::from_millis(200);
 /// Runs in the foreground until SIGTERM or SIGINT, or SIGUSR2 if another daemon is to follow.
 pub fn run(input: &Input, socket_path: &Path) -> Result<()> {
     process::allow_all_descriptors();
-    let _record_slots = process::reserve_record_slots();
     let runtime = process::runtime().context("cannot start threads")?;
     let outcome = runtime.block_on(serve(input, socket_path));
     runtime.shutdown_timeout(THREAD_LIMIT);

@@ -7,6 +7,8 @@ use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
 use tracing::warn;
 
+use crate::cores::sleep_about;
+
 const LIMIT: Duration = Duration::from_secs(14);
 const PERIOD: Duration = Duration::from_secs(3);
 
@@ -30,6 +32,6 @@ async fn postpone_for_ever() -> nix::Result<()> {
             Expiration::OneShot(LIMIT.into()),
             TimerSetTimeFlags::empty(),
         )?;
-        tokio::time::sleep(PERIOD).await;
+        sleep_about(PERIOD).await;
     }
 }

@@ -22,6 +22,7 @@ use super::names;
 use super::service::Service;
 use super::upstream::Failure;
 use crate::config::{Config, DnsPolicy, NameServer};
+use crate::cores::sleep_about;
 use crate::net::socket::SocketOptions;
 use crate::net::{BoxFuture, DirectResolver, Resolver, SystemResolver};
 use crate::outbound::Outbounds;
@@ -230,7 +231,7 @@ impl Dns {
     /// Frees what has expired, for as long as the daemon runs.
     pub async fn tend(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(SWEEP).await;
+            sleep_about(SWEEP).await;
             self.bootstrap.upstreams.sweep();
             self.aliases.sweep();
             if let Some(service) = self.service() {
@@ -251,7 +252,7 @@ impl Dns {
                 (Some(Blindness::NoQueries), None) => info!("the lack of DNS queries is over"),
                 _ => {}
             }
-            tokio::time::sleep(COVERAGE_PERIOD).await;
+            sleep_about(COVERAGE_PERIOD).await;
         }
     }
 

@@ -60,10 +60,6 @@ impl Spill {
         &self.bytes[self.start..]
     }
 
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes[self.start..]
-    }
-
     pub fn len(&self) -> usize {
         self.bytes.len() - self.start
     }

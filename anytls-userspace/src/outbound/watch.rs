@@ -12,6 +12,7 @@ use super::context::Context;
 use super::group::{Exit, GroupExit};
 use super::health::Due;
 use crate::config::Group;
+use crate::cores::on_the_second;
 
 /// How often due checks are looked for. The short tick lasts for [`ALERT`] after any change, so
 /// that an idle daemon rarely wakes.
@@ -49,7 +50,11 @@ impl Checks {
                     next_tick = next_tick.min(changed + TICK);
                 }
                 () = sleep_until(next_tick) => {
-                    next_tick = Instant::now() + if changed.elapsed() < ALERT { TICK } else { IDLE_TICK };
+                    next_tick = if changed.elapsed() < ALERT {
+                        Instant::now() + TICK
+                    } else {
+                        on_the_second(Instant::now() + IDLE_TICK)
+                    };
                     let mut jobs = self.due_jobs(&mut last_used);
                     // Each group's first members matter most.
                     jobs.sort_by_key(|(place, ..)| *place);

@@ -193,3 +193,20 @@ fn used_session(server: &Server) -> SessionRecord {
     let mut sessions = server.sessions().into_iter();
     sessions.find(|session| session.streams > 0).unwrap()
 }
+
+/// Needs a debug build, which renews its key after 1,024 records and asks the server to do so too.
+#[test]
+fn keys_are_renewed_in_both_directions_with_each_server_and_cipher() {
+    let lab = Lab::new();
+    for peer in Peer::ALL {
+        for server in [lab.peer_server(peer), lab.chacha_server(peer)] {
+            let gateway = lab.gateway(&config(&[server.node()], "log-level: debug"));
+            let mut flow = lab.lan.echo(ORIGIN.v4).unwrap();
+            for _ in 0..2100 {
+                echo_on(&mut flow, 100).unwrap();
+            }
+            gateway.wait_log("renewed its TLS key");
+            assert!(gateway.stop().success());
+        }
+    }
+}

@@ -12,6 +12,7 @@ use super::state::SessionState;
 use crate::anytls::server_info::Version;
 use crate::anytls::transport::Delivery;
 use crate::anytls::wire::frame::Command;
+use crate::cores::on_the_second;
 use crate::flow::Error;
 
 pub const AUTHENTICATION_LIMIT: Duration = Duration::from_secs(5);
@@ -136,7 +137,7 @@ impl Liveness {
     /// Makes sure that [`Self::check`] is due before long.
     pub fn watch(&mut self, now: Instant) {
         if self.next_check.is_none() {
-            (self.next_check, self.progress) = (Some(now + WATCH), now);
+            (self.next_check, self.progress) = (Some(on_the_second(now + WATCH)), now);
         }
     }
 
@@ -189,7 +190,7 @@ impl Liveness {
             self.progress = now;
         }
         if self.heartbeats.is_empty() {
-            self.next_check = Some(now + WATCH);
+            self.next_check = Some(on_the_second(now + WATCH));
         }
         self.recover();
         round_trip
@@ -305,7 +306,7 @@ impl Liveness {
             (false, true) => self.recover(),
             _ => {}
         }
-        self.next_check = (uploading || ignored || !busy).then_some(now + WATCH);
+        self.next_check = (uploading || ignored || !busy).then_some(on_the_second(now + WATCH));
         Ok(())
     }
 

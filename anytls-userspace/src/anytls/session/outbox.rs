@@ -10,6 +10,7 @@ use crate::anytls::server_info::ServerInfo;
 use crate::anytls::transport::Transport;
 use crate::anytls::wire::frame::{self, Command, HEADER, MAX_PAYLOAD};
 use crate::anytls::wire::settings;
+use crate::flow::buffer::MAX_BATCH;
 use crate::flow::{Endpoint, Error};
 
 /// Control frames that may wait for a server that does not read.
@@ -20,6 +21,7 @@ const KEPT_CAPACITY: usize = 256;
 /// Schemes are written for that, so these keep their lines however many writes they take us.
 const OPENING: u32 = 1;
 const FIRST_PAYLOAD: u32 = 2;
+const MAX_INNER_HEADERS: usize = MAX_BATCH / MAX_PAYLOAD;
 static FILLER: [u8; 1000] = [0; 1000];
 
 pub struct Outbox {
@@ -86,6 +88,8 @@ impl Outbox {
             buffer: &mut buffer[..filled + limit],
             control: filled,
             filled,
+            inner_headers: Default::default(),
+            inner_count: 0,
             payload: 0,
             turn,
         }
@@ -99,24 +103,27 @@ impl Outbox {
         batch: &Batch<'_>,
     ) -> Result<(), Error> {
         if let Some(message) = self.authentication.take() {
-            transport.send(cx, &message)?;
+            transport.send(cx, &[&message])?;
         }
-        let bytes = &batch.buffer[..batch.filled];
+        let pieces = &batch.pieces()[..=2 * batch.inner_count];
         let Some(packet) = self.packet else {
-            return transport.send(cx, bytes);
+            return transport.send(cx, pieces);
         };
         let scheme = server.scheme();
         if scheme.ends_by(packet) {
             self.packet = None;
-            return transport.send(cx, bytes);
+            return transport.send(cx, pieces);
         }
+        let bytes = &pieces.concat();
         let mut shape = |packet: u32, bytes: &[u8]| {
             self.packet = Some(packet + 1);
             if scheme.ends_by(packet) {
-                return transport.send(cx, bytes);
+                return transport.send(cx, &[bytes]);
             }
             let mut rng = fastrand::Rng::new();
-            scheme.shape(packet, bytes, &mut rng, |record| transport.send(cx, record))
+            scheme.shape(packet, bytes, &mut rng, |record| {
+                transport.send(cx, &[record])
+            })
         };
         match (packet, bytes.split_at(batch.control)) {
             (OPENING | FIRST_PAYLOAD, (control, [])) => shape(OPENING, control),
@@ -135,13 +142,27 @@ pub struct Batch<'a> {
     /// Where the control frames end.
     control: usize,
     filled: usize,
+    /// Headers that belong in the middle of one read, each with its place in `buffer`.
+    inner_headers: [(usize, [u8; HEADER]); MAX_INNER_HEADERS],
+    inner_count: usize,
     payload: usize,
     turn: usize,
 }
 
 impl Batch<'_> {
     pub fn len(&self) -> usize {
-        self.filled
+        self.filled + self.inner_count * HEADER
+    }
+
+    /// The buffer's parts, with an inner header between each two.
+    fn pieces(&self) -> [&[u8]; 2 * MAX_INNER_HEADERS + 1] {
+        let (mut pieces, mut start) = ([&[][..]; _], 0);
+        for (index, (at, header)) in self.inner_headers[..self.inner_count].iter().enumerate() {
+            (pieces[2 * index], pieces[2 * index + 1]) = (&self.buffer[start..*at], header);
+            start = *at;
+        }
+        pieces[2 * self.inner_count] = &self.buffer[start..self.filled];
+        pieces
     }
 
     /// How many stream bytes it holds.
@@ -151,7 +172,7 @@ impl Batch<'_> {
 
     /// How many stream bytes can be added at once.
     pub fn room(&self) -> usize {
-        let free = self.buffer.len() - self.filled;
+        let free = self.buffer.len() - self.len();
         free.saturating_sub(HEADER * (free / MAX_PAYLOAD + 1))
             .min(self.turn)
     }
@@ -171,20 +192,20 @@ impl Batch<'_> {
         Poll::Ready(Ok(&place[..length]))
     }
 
-    /// Makes frames of bytes that are in place. Moving those beyond the first frame to let headers
-    /// in is cheaper than a read for each, since every read makes the kernel send an ACK.
+    /// Makes frames of bytes that are in place. One read may fill several, since every read makes
+    /// the kernel send an ACK.
     pub fn commit(&mut self, id: u32, length: usize) {
-        let frames = length.div_ceil(MAX_PAYLOAD);
-        let place = &mut self.buffer[self.filled..];
-        for index in (0..frames).rev() {
-            let size = (length - index * MAX_PAYLOAD).min(MAX_PAYLOAD);
-            let (from, start) = (HEADER + index * MAX_PAYLOAD, index * (HEADER + MAX_PAYLOAD));
-            if index > 0 {
-                place.copy_within(from..from + size, start + HEADER);
+        for start in (0..length).step_by(MAX_PAYLOAD) {
+            let header = frame::header(Command::Psh, id, (length - start).min(MAX_PAYLOAD));
+            if start == 0 {
+                self.buffer[self.filled..][..HEADER].copy_from_slice(&header);
+                self.filled += HEADER;
+            } else {
+                self.inner_headers[self.inner_count] = (self.filled + start, header);
+                self.inner_count += 1;
             }
-            place[start..][..HEADER].copy_from_slice(&frame::header(Command::Psh, id, size));
         }
-        self.filled += frames * HEADER + length;
+        self.filled += length;
         self.payload += length;
     }
 

@@ -53,7 +53,8 @@ impl Transport for Pipe {
         })
     }
 
-    fn send(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> Result<(), Error> {
+    fn send(&mut self, cx: &mut Context<'_>, pieces: &[&[u8]]) -> Result<(), Error> {
+        let plain = &pieces.concat();
         self.link.lock().records.push(plain.len());
         self.unsent.extend_from_slice(plain);
         let _ = self.poll_flush(cx)?;

@@ -41,8 +41,8 @@ pub trait Transport: Send {
         limit: usize,
     ) -> Poll<Result<usize, Error>>;
 
-    /// Takes all of `plain`, starting a new record; what the network refuses waits for a flush.
-    fn send(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> Result<(), Error>;
+    /// Takes all of `pieces`, starting a new record; what the network refuses waits for a flush.
+    fn send(&mut self, cx: &mut Context<'_>, pieces: &[&[u8]]) -> Result<(), Error>;
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
 

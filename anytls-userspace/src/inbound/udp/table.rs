@@ -14,6 +14,7 @@ use super::association::{Association, Pushed, Unsent};
 use super::held::{Held, Opening, Pair};
 use super::replies::Replies;
 use crate::config::{Network, SniffKind, Target};
+use crate::cores::on_the_second;
 use crate::datapath::{Replier, UdpIngress};
 use crate::dns::{Carrier, Entrance};
 use crate::flow::InboundKind;
@@ -34,7 +35,7 @@ const SWEEP: Duration = Duration::from_secs(10);
 
 pub async fn serve(inbound: Arc<Inbound>, mut ingress: UdpIngress, replier: Replier) {
     let (mut flows, mut unsent) = UdpFlows::new(inbound, InboundKind::Lan, replier);
-    let mut sweeps = tokio::time::interval(SWEEP);
+    let mut sweeps = tokio::time::interval_at(on_the_second(Instant::now()), SWEEP);
     sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let (mut now, due) = (None, flows.next_due());

@@ -1,17 +1,25 @@
-//! What must hold for any input to the rewriter, any reply to our hello, and any certificate. The
-//! property tests and the fuzzers share these.
+//! What must hold for any input to the rewriter, any reply to our hello, any certificate and any
+//! records. The property tests and the fuzzers share these.
 
 use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use ring::signature::Ed25519KeyPair;
+use rustls::pki_types::PrivateKeyDer;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ServerConfig, ServerConnection, SupportedCipherSuite};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::browser::Browser;
+use super::cipher::{APPLICATION_DATA, Cipher, MAX_RECORD};
+use super::config::provider;
 use super::hello::{Hello, kind, prefixed};
 use super::shaper::Shaper;
 use super::template::Template;
-use super::{Client, Concessions, Failure, RealityKey, TlsOptions, Trust, compression, x509};
+use super::{
+    Client, Concessions, Failure, RealityKey, Records, TlsOptions, Trust, compression, x509,
+};
 
 /// For [`reply`]: two `HelloRetryRequest`s, and a `ServerHello` of each version.
 pub const REPLIES: &[&[u8]] = &[
@@ -168,4 +176,109 @@ pub fn certificate(input: &[u8]) {
         // Only a panic or a hang would be a fault.
         let _ = decompressor.decompress(input, &mut [0; 600]);
     }
+}
+
+/// Both ends of a connection under `suite`, past their handshake. The server's tickets are unsent.
+pub(super) fn secured(suite: SupportedCipherSuite) -> (Records, ServerConnection) {
+    let mut provider = provider();
+    provider.cipher_suites = vec![suite];
+    let key = Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new()).expect("a key");
+    let key = PrivateKeyDer::Pkcs8(key.as_ref().to_vec().into());
+    let key = provider.key_provider.load_private_key(key).expect("a key");
+    let certificate = x509::wrap(&key.public_key().expect("its public half")[2..]);
+    let identity = SingleCertAndKey::from(CertifiedKey::new(vec![certificate.into()], key));
+    let mut config = ServerConfig::builder_with_provider(Arc::new(provider))
+        .with_protocol_versions(&[suite.version()])
+        .expect("the suite's version")
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(identity));
+    config.enable_secret_extraction = true;
+    let mut server = ServerConnection::new(Arc::new(config)).expect("a server");
+    server.set_buffer_limit(None);
+
+    let client = Client::new(
+        &options(Trust::Anything),
+        None,
+        None,
+        Concessions::default(),
+    );
+    let client = client.expect("a client");
+    let (mut near, mut far) = tokio::io::duplex(1 << 16);
+    let mut handshake = pin!(client.handshake(&mut near));
+    loop {
+        let (outcome, mut flight) = (handshake.as_mut().now_or_never(), Vec::with_capacity(4096));
+        far.read_buf(&mut flight).now_or_never();
+        receive(&mut server, &flight);
+        if let Some(outcome) = outcome {
+            return (outcome.expect("a handshake").records, server);
+        }
+        far.write_all(&unsent(&mut server)).now_or_never();
+    }
+}
+
+/// The suites that [`secured`] has a key for.
+pub(super) fn suites() -> Vec<SupportedCipherSuite> {
+    let mut suites = provider().cipher_suites;
+    suites
+        .retain(|suite| suite.usable_for_signature_algorithm(rustls::SignatureAlgorithm::ED25519));
+    suites
+}
+
+/// Returns the plaintext of `records`.
+pub(super) fn receive(server: &mut ServerConnection, mut records: &[u8]) -> Vec<u8> {
+    let mut plain = Vec::new();
+    while !records.is_empty() {
+        server.read_tls(&mut records).expect("room for records");
+        server.process_new_packets().expect("good records");
+        // It fails when it has given all that there is.
+        let _ = std::io::Read::read_to_end(&mut server.reader(), &mut plain);
+    }
+    plain
+}
+
+pub(super) fn unsent(server: &mut ServerConnection) -> Vec<u8> {
+    let mut records = Vec::new();
+    while server.wants_write() {
+        server.write_tls(&mut records).expect("room in memory");
+    }
+    records
+}
+
+/// A client, and what the server's key makes of records with these kinds and contents.
+pub(super) fn sealed(suite: SupportedCipherSuite, contents: &[(u8, &[u8])]) -> (Records, Vec<u8>) {
+    let (client, mut server) = secured(suite);
+    let mut wire = unsent(&mut server);
+    let secrets = server.dangerous_extract_secrets().expect("the keys");
+    let mut cipher = Cipher::new(secrets.tx, suite.tls13().is_some()).expect("a cipher");
+    let mut record = vec![0; MAX_RECORD];
+    for &(kind, plain) in contents {
+        record[cipher.lead()..][..plain.len()].copy_from_slice(plain);
+        let length = cipher.seal(kind, plain.len(), &mut record).expect("a tag");
+        wire.extend(&record[..length]);
+    }
+    (client, wire)
+}
+
+/// The first byte picks a suite. Then come records as a kind, a length and contents, which the
+/// server seals, and last whatever is left, which it does not.
+pub fn records(input: &[u8]) {
+    let Some((choice, mut rest)) = input.split_first() else {
+        return;
+    };
+    let mut contents = Vec::new();
+    while let Some((&[kind @ 1..=u8::MAX, length], after)) = rest.split_first_chunk()
+        && let Some((plain, after)) = after.split_at_checked(length.into())
+    {
+        contents.push((kind, plain));
+        rest = after;
+    }
+    let suites = suites();
+    let (mut client, mut wire) = sealed(suites[usize::from(*choice) % suites.len()], &contents);
+    let length = wire.len();
+    wire.extend(rest);
+    let opened = client.open(&mut wire);
+    contents.retain(|(kind, _)| *kind == APPLICATION_DATA);
+    let data: Vec<u8> = contents.iter().flat_map(|it| it.1).copied().collect();
+    assert!(data.starts_with(&wire[..opened.plain]));
+    assert!(opened.end.is_some() || (opened.plain, opened.used) == (data.len(), length));
 }

@@ -13,16 +13,18 @@ use rustls::{CertificateError, ClientConfig, PeerIncompatible};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::browser::{self, Browser, Profile};
+use super::cipher::record_length;
 use super::concessions::Concessions;
 use super::error::Error;
 use super::options::{TlsOptions, Trust};
 use super::reality::{self, RealityKey};
+use super::records::Records;
 use super::shaper::{self, Shaper};
 use super::template::Template;
 use super::{compression, config, hpke_suites, key_exchange, transcript};
 
 /// The largest handshake message that rustls takes, and one more record.
-pub const MAX_UNFINISHED: usize = 84 * 1024;
+const MAX_UNFINISHED: usize = 84 * 1024;
 const READ_SIZE: usize = 4096;
 const CHANGE_CIPHER_SPEC: &[u8] = &[20, 3, 3, 0, 1, 1];
 
@@ -38,8 +40,8 @@ pub struct Client {
 }
 
 pub struct Secured {
-    pub tls: UnbufferedClientConnection,
-    /// The start of a record whose end has not arrived.
+    pub records: Records,
+    /// What has arrived after the handshake's last record.
     pub unfinished: Vec<u8>,
 }
 
@@ -107,6 +109,7 @@ impl Client {
             builder.with_safe_default_protocol_versions()
         };
         let mut config = config::complete(builder?, options)?;
+        config.enable_secret_extraction = true;
         let added_alpn = profile.is_some() && options.alpn.is_empty() && !concessions.no_alpn;
         if added_alpn {
             config.alpn_protocols = browser::ALPN.map(Vec::from).into();
@@ -153,30 +156,41 @@ impl Client {
         let start = || UnbufferedClientConnection::new(self.config.clone(), self.name.clone());
         let mut tls = shaper::lend(shaper, start)?;
         let (mut input, mut output) = (Vec::new(), Vec::new());
+        // The whole records at the front of `input` that rustls has seen, and still needs.
+        let mut seen = 0;
         loop {
-            if let Err(stop) = advance(&mut tls, shaper, &mut input, &mut output) {
-                if matches!(stop, Stop::Rustls(_)) {
-                    add_alert(&mut tls, &mut output);
-                    // The dial has failed, whether or not the server hears why.
-                    let _ = stream.write_all(&output).await;
+            // One more record at a time, so that rustls takes none that follows the handshake.
+            let next = record_length(&input[seen..]).filter(|it| seen + it <= input.len());
+            let shown = next.map_or(input.len(), |length| seen + length);
+            match advance(&mut tls, shaper, &mut input[..shown], &mut output) {
+                Ok(taken) => {
+                    input.drain(..taken);
+                    seen = (seen + next.unwrap_or(0)).saturating_sub(taken);
                 }
-                return Err(stop);
+                Err(stop) => {
+                    if matches!(stop, Stop::Rustls(_)) {
+                        add_alert(&mut tls, &mut output);
+                        // The dial has failed, whether or not the server hears why.
+                        let _ = stream.write_all(&output).await;
+                    }
+                    return Err(stop);
+                }
             }
             // Browsers send that record with their Finished, not in a packet of its own.
             if output != CHANGE_CIPHER_SPEC {
                 stream.write_all(&std::mem::take(&mut output)).await?;
             }
-            if !tls.is_handshaking() {
-                return Ok(Secured {
-                    tls,
-                    unfinished: input,
-                });
-            }
             if input.len() > MAX_UNFINISHED {
                 return Err(Stop::Other("a TLS message is too large".into()));
             }
+            if !tls.is_handshaking() {
+                return Ok(Secured {
+                    records: Records::new(tls)?,
+                    unfinished: input,
+                });
+            }
             input.reserve(READ_SIZE);
-            if stream.read_buf(&mut input).await? == 0 {
+            if next.is_none() && stream.read_buf(&mut input).await? == 0 {
                 return Err(Stop::hung_up());
             }
         }
@@ -221,20 +235,22 @@ impl Client {
     }
 }
 
-/// Has rustls take what it can of `input`, and adds its replies to `output`.
+/// Has rustls take what it can of `input`, and adds its replies to `output`. Returns how much of
+/// `input` it is done with.
 fn advance(
     tls: &mut UnbufferedClientConnection,
     shaper: &mut Option<Box<Shaper>>,
-    input: &mut Vec<u8>,
+    input: &mut [u8],
     output: &mut Vec<u8>,
-) -> Result<(), Stop> {
+) -> Result<usize, Stop> {
+    let mut taken = 0;
     loop {
-        let borrowed = (&mut *tls, &mut input[..]);
+        let borrowed = (&mut *tls, &mut input[taken..]);
         let status = shaper::lend(shaper, move || {
             let (tls, input) = { borrowed };
             tls.process_tls_records(input)
         });
-        let (discard, mut is_done) = (status.discard, false);
+        taken += status.discard;
         match status.state? {
             ConnectionState::EncodeTlsData(mut data) => {
                 let record = encode(&mut data);
@@ -245,14 +261,10 @@ fn advance(
                 output.extend(record.ok_or(Stop::Other("cannot write our hello".into()))?);
             }
             ConnectionState::TransmitTlsData(data) => data.done(),
-            // No server speaks before the authentication, so there is no plaintext to keep.
-            ConnectionState::ReadTraffic(mut traffic) => drop(traffic.next_record()),
-            ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_) => is_done = true,
+            ConnectionState::BlockedHandshake | ConnectionState::WriteTraffic(_) => {
+                return Ok(taken);
+            }
             _ => return Err(Stop::hung_up()),
-        }
-        input.drain(..discard);
-        if is_done {
-            return Ok(());
         }
     }
 }

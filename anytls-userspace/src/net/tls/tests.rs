@@ -126,13 +126,13 @@ async fn converse(
     };
     let (secured, ()) = tokio::join!(client.handshake(&mut near), serving);
     let Secured {
-        mut tls,
+        mut records,
         mut unfinished,
     } = secured?;
     assert!(!server.is_handshaking());
     // The tickets, which come after the handshake and under its keys.
     near.read_to_end(&mut unfinished).await.unwrap();
-    tls.process_tls_records(&mut unfinished).state.unwrap();
+    assert_eq!(records.open(&mut unfinished).end, None);
     Ok(server.handshake_kind().unwrap())
 }
 

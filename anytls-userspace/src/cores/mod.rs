@@ -3,18 +3,25 @@
 //! Everything starts on the home thread, where handing a flow to a session wakes no other thread.
 //! A task that turns out to be busy moves to a bulk thread, each of which has a runtime of its own.
 
+mod wake_ups;
+
 use std::cell::Cell;
 use std::future::{pending, poll_fn};
 use std::sync::OnceLock;
 use std::task::Poll;
+use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
+
+pub use wake_ups::{at_most_every, on_the_second, sleep_about};
 
 use crate::net::socket;
 use crate::stats::{Gauge, Share};
 
 /// Routers have no more cores, and each thread costs memory.
 const MAX_BULK_THREADS: usize = 4;
+/// The least time between a bulk thread's wake-ups. Longer ones save no more.
+const BULK_PERIOD: Duration = Duration::from_micros(500);
 
 static CORES: OnceLock<Cores> = OnceLock::new();
 
@@ -113,7 +120,10 @@ async fn move_to(runtime: Handle) {
 impl BulkThread {
     /// It runs until the process ends, since sockets that it has registered may outlive any task.
     fn start() -> std::io::Result<Self> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let runtime = Builder::new_current_thread()
+            .on_thread_park(at_most_every(BULK_PERIOD))
+            .enable_all()
+            .build()?;
         let handle = runtime.handle().clone();
         let thread = std::thread::Builder::new().name("anytls-bulk".into());
         thread.spawn(move || {
