@@ -18,6 +18,7 @@ use super::health::{Health, Standing, Tier};
 use super::node::NodeExit;
 use crate::config::{Balance, Group, Page, Strategy, Target};
 use crate::net::Address;
+use crate::net::class::is_this_host;
 
 /// What a rule can name: a node, a group or a built-in target.
 #[derive(Clone)]
@@ -154,6 +155,11 @@ impl Exit {
     /// Whether it leads anywhere, as long as nothing is selected.
     pub fn is_usable(&self) -> bool {
         !matches!(self, Self::Group(group) if group.start().is_none())
+    }
+
+    /// Panels announce the quota and the expiry date as nodes at 127.0.0.1 or 0.0.0.0.
+    pub fn is_on_this_host(&self) -> bool {
+        matches!(self, Self::Node(exit) if exit.node.server.parse().is_ok_and(is_this_host))
     }
 
     /// Whether any node is among what it could lead to.
@@ -395,8 +401,9 @@ impl GroupExit {
         let meant = selection
             .or(default)
             .map_or(first, |name| self.position(name));
-        meant
-            .filter(is_usable)
+        let is_real = |member: &Exit| member.has_nodes() && !member.is_on_this_host();
+        (meant.filter(is_usable))
+            .or_else(|| self.members.iter().position(is_real))
             .or_else(|| self.members.iter().position(Exit::has_nodes))
     }
 }

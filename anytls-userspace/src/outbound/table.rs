@@ -7,7 +7,6 @@ use super::group::{Exit, GroupExit};
 use super::node::NodeExit;
 use super::provider::Provider;
 use crate::config::{Config, Group, Node, Rank, Target, Warning, Warnings};
-use crate::net::class::is_this_host;
 use crate::route::Shortcuts;
 
 /// Nodes that all groups together look at through `use` and `include-all`, such as 10,000 for each
@@ -157,12 +156,8 @@ impl ExitTable {
         group
     }
 
-    /// Panels put the quota and the expiry date first, as nodes at 127.0.0.1 or 0.0.0.0.
     fn count_announcements(&self, members: &[Exit]) -> usize {
-        let is_real = |member: &Exit| match member {
-            Exit::Node(exit) => !exit.node.server.parse().is_ok_and(is_this_host),
-            _ => true,
-        };
+        let is_real = |member: &Exit| !member.is_on_this_host();
         let count = members.iter().position(is_real).unwrap_or(0);
         let is_the_owners = |name: &str| self.own_nodes.iter().any(|it| *it.node.name == *name);
         match members.first() {

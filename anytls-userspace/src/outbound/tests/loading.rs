@@ -102,19 +102,21 @@ fn names_are_made_unique_and_unchanged_nodes_are_taken_over() {
 
 #[test]
 fn a_selection_starts_past_a_providers_announcements() {
-    let start = |own: &str, servers: &[&str]| {
+    let start_with = |own: &str, servers: &[&str], more: &str| {
         let links = servers.iter().map(|it| format!("'anytls://p@{it}'"));
         let payload = links.collect::<Vec<_>>().join(",");
         let (table, _) = load(&format!(
             "mixed-port: 1\nproxies: [{own}]
 proxy-providers: {{p: {{type: inline, payload: [{payload}]}}}}
-proxy-groups: [{{name: g, type: select, include-all: true}}]"
+proxy-groups: [{{name: g, type: select, include-all: true{more}}}]"
         ))
         .unwrap();
         table.get("g").unwrap().first_end().to_owned()
     };
+    let start = |own: &str, servers: &[&str]| start_with(own, servers, "");
     let mixed = ["127.0.0.1#quota", "0.0.0.0#expiry", "h#real"];
     assert_eq!(start("", &mixed), "real");
+    assert_eq!(start_with("", &mixed, ", default-selected: gone"), "real");
     assert_eq!(start("", &mixed[..2]), "quota");
     assert_eq!(start("'anytls://p@127.0.0.1#own'", &mixed), "own");
 }
