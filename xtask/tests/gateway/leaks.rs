@@ -368,6 +368,27 @@ fn warnings_reach_syslog_with_their_level() {
 }
 
 #[test]
+fn a_missing_lan_is_a_warning_only_once_the_router_has_booted() {
+    let mut home = Home::new(Attach::Preferred);
+    home.interfaces = "br-lan";
+    for (uptime, level) in [(10, "INFO"), (1000, "WARN")] {
+        let script = format!(
+            "#!/bin/sh
+             exec unshare --time --monotonic=$(({uptime} - $(cut -d. -f1 /proc/uptime))) \\
+                 --kill-child '{}' \"$@\"",
+            gateway_binary().display()
+        );
+        let path = home.lab.write("at-uptime", script);
+        home.lab.router.sh(&format!("chmod +x {}", path.display()));
+        let gateway = (home.lab).spawn_gateway_from(&path, &home.config(), |_| {});
+        let line = gateway.wait_log("br-lan does not exist");
+        assert!(line.contains(level), "{line}");
+        gateway.kill();
+        wait_until("the gateway to end", || gateway.cli(&["cleanup"]).is_ok());
+    }
+}
+
+#[test]
 fn the_last_good_config_serves_when_a_start_finds_the_file_broken() {
     let home = watched(Attach::Preferred);
     let gateway = home.start();
