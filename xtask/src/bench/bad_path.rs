@@ -254,30 +254,40 @@ fn noisy_neighbour(binary: &Path, who: Contender) -> Result<Readings> {
 
 fn idle(binary: &Path, who: Contender, setting_up: Sender<()>) -> Result<Readings> {
     const LASTS: Duration = Duration::from_secs(150);
+    const FLOWS: usize = 300;
     let far = Far::start(binary, who, 20)?;
     far.wire
         .set(|it| it.forgets_after = Some(Duration::from_secs(30)));
-    let flows = far.stage.open_flows(300)?;
+    let flows = far.stage.open_flows(FLOWS)?;
     drop(setting_up);
     // By then, sessions that only the opening needed have expired.
     sleep(Duration::from_secs(65));
     let (bytes, woken) = (far.wire.bytes(), wake_ups(&far.gateway));
     sleep(LASTS);
     let rate = |count: u64| real(count) / LASTS.as_secs_f64();
-    Ok(vec![
-        (
-            lowest("300 silent connections: MB a day"),
-            rate(far.wire.bytes() - bytes) * 0.0864,
-        ),
-        (
-            lowest("300 silent connections: wake-ups a second"),
-            rate(wake_ups(&far.gateway).saturating_sub(woken)),
-        ),
-        (
-            lowest("Of those, lost to a middlebox that forgets after 30 s"),
-            real(count_lost(flows, 1, Duration::from_secs(10))),
-        ),
-    ])
+    let costs = [
+        rate(far.wire.bytes() - bytes) * 0.0864,
+        rate(wake_ups(&far.gateway).saturating_sub(woken)),
+    ];
+    let lost = count_lost(flows, 1, Duration::from_secs(10));
+    // Letting them all die costs nothing, and is no yardstick for keeping them.
+    let measures = if lost < FLOWS {
+        [
+            lowest("Keeping them: MB a day"),
+            lowest("Keeping them: wake-ups a second"),
+        ]
+    } else {
+        [
+            Measure::plain("Losing them all: MB a day"),
+            Measure::plain("Losing them all: wake-ups a second"),
+        ]
+    };
+    let title = "300 silent connections, lost to a middlebox that forgets after 30 s";
+    let costs = measures.into_iter().zip(costs);
+    Ok([(lowest(title), real(lost))]
+        .into_iter()
+        .chain(costs)
+        .collect())
 }
 
 fn wake_ups(gateway: &Running) -> u64 {

@@ -116,6 +116,8 @@ fn downloads(stage: &Stage) -> Result<Readings> {
 fn long_path(stage: &Stage) -> Result<Readings> {
     let wire = stage.lab.delay(Duration::from_millis(150));
     wire.set(|it| (it.rate, it.queue) = (Some(100_000_000), Duration::from_millis(150)));
+    // With the default of 4 MiB, a server with BBR gets under 80 Mbit/s even without a gateway.
+    (stage.lab.internet).sysctl("net.ipv4.tcp_wmem", "4096 16384 16777216");
     let speeds = |budget| {
         let _gateway = start(stage, budget);
         let download = stage.lab.lan.start_download(ORIGIN.v4, 0, ENDLESS)?;

@@ -16,7 +16,9 @@ mod results;
 mod rules;
 mod small;
 mod stage;
+mod template;
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -40,6 +42,9 @@ pub struct Args {
     /// Also write the figures into docs/performance.md: those of every row, or of `bad-path` alone
     #[arg(long, conflicts_with = "only")]
     docs: bool,
+    /// A mihomo config whose rules use geodata, for the `template` row, which is left out without
+    #[arg(long, value_name = "FILE")]
+    template: Option<PathBuf>,
     #[command(flatten)]
     subject: Subject,
 }
@@ -77,6 +82,8 @@ enum Row {
     Rules,
     /// Peak memory while real geodata and the largest lists are downloaded
     FirstBoot,
+    /// Start, memory and CPU for each page under `--template`, beside mihomo
+    Template,
     /// Time and memory for a subscription of 1,000 nodes
     Subscription,
     /// New flows after the node of a fallback group has died
@@ -89,6 +96,11 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(
         !args.docs || matches!(args.rows[..], [] | [Row::BadPath]),
         "--docs needs every row, or `bad-path` alone"
+    );
+    ensure!(
+        args.template.is_some()
+            || !(args.rows.contains(&Row::Template) || (args.docs && args.rows.is_empty())),
+        "the `template` row needs --template FILE"
     );
     shell::require(&[("iperf3", "iperf3")])?;
     crate::lab::tools::fetch_all();
@@ -162,6 +174,11 @@ impl Row {
             Self::Budget => budget::overloads,
             Self::Rules => rules::large,
             Self::FirstBoot => downloads::first_boot,
+            Self::Template => {
+                let Some(file) = &args.template else { return };
+                let measure = |who| template::whole_cost(&stage.binary, who, file);
+                return turns.for_each(|who| note(who, measure(who)));
+            }
             Self::Stalled => recovery::stalled_readers,
             Self::BadPath => return bad_path::run(&stage.binary, &args.only, rounds, note),
         };

@@ -117,6 +117,15 @@ impl Lab {
         gateway
     }
 
+    /// mihomo on a config of the caller's, which must have it give out fake addresses.
+    pub fn mihomo_gateway_on(&self, mut config: Value) -> PeerGateway {
+        config["tproxy-port"] = json!(TPROXY_PORT);
+        config["dns"]["listen"] = json!(format!("{}:53", ROUTER.v4));
+        let gateway = self.capture_for(Peer::Mihomo, &config);
+        wait_listening(&gateway, &self.router, "-lu sport 53");
+        gateway
+    }
+
     /// Takes the same traffic, and dials its destinations itself.
     pub fn direct_peer_gateway(&self, peer: Peer) -> PeerGateway {
         self.capture_for(peer, &peer.gateway_config(None, self))
