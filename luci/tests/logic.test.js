@@ -50,7 +50,7 @@ test('pasted text becomes links and subscriptions', () => {
   assert.deepEqual(sources.parse(text + text).map(({ type, value }) => [type, value]),
     [['node', 'anytls://p@a#My node'], ['subscription', 'HTTPS://b/?url=x'], ['subscription', 'https://c/']]);
   assert.throws(() => sources.parse(' \n'), /Paste/);
-  assert.throws(() => sources.parse('vmess://abc'), /this is a vmess link/);
+  assert.throws(() => sources.parse('vmess://abc'), /starts with vmess:/);
   assert.throws(() => sources.parse('example.com'), /Expected a link/);
 });
 

@@ -13,6 +13,7 @@ const TRAFFIC = { direct_up: 0, direct_down: 0, proxied_up: 0, proxied_down: 0 }
 const RUNNING = {
   overview: {
     state: 'proxying', detail: MARKUP, enabled: true, mode: 'simple', configured: true, running: true, node: MARKUP,
+    missing_lists: [MARKUP],
     status: { ...RATES, sessions: 3, idle_sessions: 0, active_streams: 5, warnings: [MARKUP] },
   },
   nodes: {
@@ -116,7 +117,7 @@ test('the switch works while the settings are wrong', async () => {
 
 test('a service that procd has forgotten is started by the button and by the switch', async () => {
   for (const [label, enabled] of [['Start', true], ['Enable', false]]) {
-    const overview = { state: 'direct', cause: 'stopped', enabled, configured: true, running: false };
+    const overview = { ...RUNNING.overview, state: 'direct', cause: 'stopped', enabled, running: false, status: null };
     const page = browser({ answers: { overview, restart: { job: 'restart' }, job: {} } });
     await page.open('overview');
     await page.click(label);
@@ -131,6 +132,28 @@ test('an overview that cannot be had replaces the last one', async () => {
   page.answers.overview = { error: 'no answer' };
   await page.poll();
   assert.equal(page.text('.atg-state, .atg-bad'), 'no answer');
+});
+
+test('the overview says when the rules lack a list', async () => {
+  const overview = { ...RUNNING.overview, missing_lists: ['geosite', 'geoip'] };
+  const page = browser({ answers: { overview } });
+  await page.open('overview');
+  assert.match(page.text('.atg-warn'), /missing: geosite, geoip/);
+  overview.missing_lists = [];
+  await page.poll();
+  assert.doesNotMatch(page.text(), /missing/);
+});
+
+test('many dead nodes make one note, and do not bury another fault', async () => {
+  const dead = Array.from({ length: 200 }, (_, n) =>
+    ({ subject: `node ${n}`, detail: 'refused', remedy: 'try `port`' }));
+  const checks = [...dead, { subject: 'clock', detail: 'wrong', remedy: `set \`${MARKUP}\`` }];
+  const page = browser({ answers: { ...RUNNING, job: { result: { checks } } } });
+  await page.open('overview');
+  await page.click('Run checks');
+  assert.equal(page.text('.atg-bad > div > strong'), 'node 0|node 1|node 2|clock');
+  assert.equal(page.text('.atg-bad summary'), '197 more');
+  assert.equal(page.text('.atg-bad code'), `port|${MARKUP}`);
 });
 
 test('a slow call is followed to its end, or its error', async () => {

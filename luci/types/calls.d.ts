@@ -12,6 +12,7 @@ interface Overview {
   version: string;
   node: string | null;
   latency_ms: number | null;
+  missing_lists: string[];
   status: Status | null;
 }
 

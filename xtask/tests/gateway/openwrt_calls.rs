@@ -91,11 +91,11 @@ fn the_page_sees_and_steers_nodes_and_devices_and_no_read_call_gives_a_secret() 
     assert!(each(&call("failures", json!({}))["failures"], "exit").contains(&"Proxy"));
 
     let log = openwrt.procd.log().replace('\n', "\nanytls-gateway: ");
-    openwrt.write("/run/syslog", &format!("other: x\n{}", log.repeat(500)));
-    assert_eq!(
-        call("log", json!({}))["lines"].as_array().unwrap().len(),
-        500
-    );
+    let login = "luci: accepted login on /admin/services/anytls-gateway/log";
+    openwrt.write("/run/syslog", &format!("{}\n{login}\n", log.repeat(500)));
+    let lines = call("log", json!({}))["lines"].take();
+    assert_eq!(lines.as_array().unwrap().len(), 500);
+    assert_ne!(lines[499], login);
     assert_eq!(
         call("networks", json!({}))["networks"][1],
         json!({"name": "wan", "device": WAN_INTERFACE, "wan": true})
@@ -196,6 +196,53 @@ fn settings_and_files_are_checked_before_they_are_saved() {
         "board\n"
     );
     assert!(!overview.to_string().contains(DASHBOARD_SECRET));
+}
+
+#[test]
+fn a_new_port_or_folder_that_cannot_be_used_is_refused() {
+    let lab = Lab::new();
+    let (server, openwrt) = (lab.server(), installed(&lab));
+    let refused = |port: u16, folder: &str| {
+        let main = json!({
+            ".type": "gateway", ".name": "main", "mode": "simple", "state_dir": folder,
+            "dashboard": "1", "dashboard_port": port, "dashboard_secret": DASHBOARD_SECRET,
+        });
+        let verdict = openwrt.call("check_settings", &json!({"sections": [main]}));
+        each(&verdict["errors"], "option").join(" ")
+    };
+    let _dnsmasq = lab.dnsmasq(&lab.router, "no-resolv");
+    assert_eq!(refused(53, "/proc/data"), "dashboard_port state_dir");
+    assert_eq!(refused(9090, &format!("{YAML}/data")), "state_dir");
+    lab.router.sh("mkdir /run/disk");
+    assert_eq!(refused(9090, "/run/disk/a/b"), "");
+    assert_eq!(lab.router.sh("ls -A /run/disk"), "");
+
+    // What is saved stays acceptable, though we hold the port and the folder is of no use.
+    let saved = format!(
+        "option dashboard 1\noption dashboard_secret {DASHBOARD_SECRET}\noption state_dir /proc/data"
+    );
+    openwrt.apply(&simple(&server, &saved)).unwrap();
+    wait_until("the port", || lab.lan.connect((ROUTER.v4, 9090)).is_ok());
+    assert_eq!(refused(9090, "/proc/data"), "");
+}
+
+#[test]
+fn the_overview_names_the_lists_that_the_rules_lack() {
+    let lab = Lab::new();
+    let (server, openwrt) = (lab.server(), installed(&lab));
+    let _site = lab.website("lists.example", far(80));
+    let url = format!("http://{}/absent", far(80).v4);
+    let preset = format!(
+        "option preset bypass_country\noption country ir\noption geoip_url {url}\n\
+         config subscription\noption url {url}"
+    );
+    for (settings, missing) in [(&*preset, json!(["geoip"])), ("", json!([]))] {
+        openwrt.apply(&simple(&server, settings)).unwrap();
+        assert_eq!(
+            openwrt.wait_state("proxying", None)["missing_lists"],
+            missing
+        );
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::service;
 use crate::config::uci::{Settings, Uci, UciMode};
 use crate::config::{Input, Mode, NO_NODE, Warnings};
-use crate::control::{self, Request, Status};
+use crate::control::{self, ListKind, Request, Status};
 use crate::{datapath, outbound};
 
 /// These have calls of their own, or grow with the traffic.
@@ -33,6 +33,7 @@ struct Overview {
     node: Option<String>,
     group: Option<String>,
     latency_ms: Option<u32>,
+    missing_lists: Vec<String>,
     status: Value,
 }
 
@@ -116,6 +117,12 @@ impl Overview {
         } else {
             ("proxying", None, None)
         };
+        self.missing_lists = (status.lists.iter())
+            .filter(|it| {
+                it.missing && !matches!(it.kind, ListKind::Subscription | ListKind::Dashboard)
+            })
+            .map(|it| it.name.clone())
+            .collect();
         self.status = serde_json::to_value(status)?;
         if let Some(fields) = self.status.as_object_mut() {
             fields.retain(|name, _| !LEFT_OUT.contains(&name.as_str()));

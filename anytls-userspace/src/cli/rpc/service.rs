@@ -6,6 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+const NAME: &str = "anytls-gateway";
 const INIT_SCRIPT: &str = "/etc/init.d/anytls-gateway";
 /// What the script's `enable` makes.
 const BOOT_LINK: &str = "/etc/rc.d/S19anytls-gateway";
@@ -23,8 +24,10 @@ pub fn run(actions: &[&str]) -> Result<Value> {
 }
 
 pub fn log() -> Result<Value> {
-    let log = output("logread", &["-e", "anytls-gateway"])?;
-    let lines: Vec<&str> = log.lines().collect();
+    let log = output("logread", &["-e", NAME])?;
+    // Our name is also in the page's address, which LuCI logs at a login.
+    let is_ours = |line: &&str| line.split(' ').any(|word| word.starts_with(NAME));
+    let lines: Vec<&str> = log.lines().filter(is_ours).collect();
     Ok(json!({"lines": lines[lines.len().saturating_sub(MAX_LOG_LINES)..]}))
 }
 

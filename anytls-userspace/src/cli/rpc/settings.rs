@@ -26,12 +26,16 @@ pub fn check_settings(mut uci: Uci, sections: Vec<Map<String, Value>>) -> Value 
     let is_enabled = settings.as_ref().is_ok_and(Settings::is_enabled);
     let wants_file = settings.is_ok_and(|it| it.chosen_mode() == Some(UciMode::File));
     let mut warnings = Warnings::default();
-    let error = Input::Uci(uci).load(&mut warnings).err().filter(|error| {
-        // A broken file must not keep anyone from switching the gateway off.
-        let counts = is_enabled || uci::option_of(error).is_some();
-        counts && (wants_file || error.cause() != NO_NODE)
-    });
-    verdict(error.map_or_else(|| Ok(warnings.lines()), Err))
+    let error = Input::Uci(uci.clone())
+        .load(&mut warnings)
+        .err()
+        .filter(|error| {
+            // A broken file must not keep anyone from switching the gateway off.
+            let counts = is_enabled || uci::option_of(error).is_some();
+            counts && (wants_file || error.cause() != NO_NODE)
+        });
+    let outcome = error.map_or_else(|| uci.try_draft(), Err);
+    verdict(outcome.map(|()| warnings.lines()))
 }
 
 fn section(fields: Map<String, Value>) -> Section {

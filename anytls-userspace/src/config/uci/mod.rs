@@ -8,6 +8,7 @@ mod simple;
 pub(super) mod syntax;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 pub use options::option_of;
 pub use settings::{Settings, Uci, UciMode};

@@ -15,7 +15,7 @@ use crate::config::overlay::{Dashboard, Device, Overlay, Policy};
 use crate::config::reader::{Error, Rank, Table, Value, Warning, Warnings, quote};
 
 const DEFAULT_NETWORK: &str = "lan";
-const DEFAULT_PORT: u16 = 9090;
+pub const DEFAULT_PORT: u16 = 9090;
 const MAX_DEVICES: usize = 256;
 
 /// Leaves the networks and the devices to the functions below.

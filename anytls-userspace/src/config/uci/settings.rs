@@ -65,7 +65,7 @@ impl Settings {
             && self.enabled("subscription").is_empty()
     }
 
-    fn main(&self) -> Option<&Section> {
+    pub(super) fn main(&self) -> Option<&Section> {
         self.0.iter().find(|it| it.kind == "gateway")
     }
 

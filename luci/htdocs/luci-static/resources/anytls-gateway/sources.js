@@ -20,7 +20,7 @@ function parseLine(line) {
   // The import buttons of providers wrap the subscription, as in clash://install-config?url=...
   const wrapped = line.match(/[?&]url=(https?%3A[^&#]+)/i)?.[1];
   if (wrapped) return parseLine(decodeURIComponent(wrapped));
-  throw new Error(_('Only AnyTLS nodes are supported, and this is a %s link.').format(scheme));
+  throw new Error(_('Only AnyTLS nodes are supported, and this link starts with %s://.').format(scheme));
 }
 
 /**

@@ -85,12 +85,23 @@ function section(title, ...children) {
 }
 
 /**
+ * The gateway's messages have names and commands between backticks.
+ * @param {...Child} children
+ * @returns {Child[]}
+ */
+function prose(...children) {
+  /** @type {(text: string) => Child[]} */
+  const split = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el('code', '', part) : part));
+  return children.flatMap((child) => (typeof child === 'string' ? split(child) : [child]));
+}
+
+/**
  * @param {Tone} tone
  * @param {...Child} children
  * @returns {HTMLElement}
  */
 function note(tone, ...children) {
-  return el('div', { class: `atg-note atg-${tone}`, role: tone === 'bad' ? 'alert' : null }, ...children);
+  return el('div', { class: `atg-note atg-${tone}`, role: tone === 'bad' ? 'alert' : null }, ...prose(...children));
 }
 
 /**
@@ -98,7 +109,7 @@ function note(tone, ...children) {
  * @returns {HTMLElement}
  */
 function hint(...children) {
-  return el('div', 'atg-hint', ...children);
+  return el('div', 'atg-hint', ...prose(...children));
 }
 
 /**
@@ -240,6 +251,6 @@ function clearMistakes() {
 }
 
 return baseclass.extend({
-  el, fill, update, page, lockedPage, section, note, fileNote, hint, toned, link, button, select, searchBox, table,
-  live, dialog, messageOf, report, markMistake, clearMistakes,
+  el, fill, update, page, lockedPage, section, prose, note, fileNote, hint, toned, link, button, select, searchBox,
+  table, live, dialog, messageOf, report, markMistake, clearMistakes,
 });

@@ -8,6 +8,7 @@
 
 const { el, note, hint, button } = widgets;
 const SETTLE_SECONDS = 12;
+const CHECKS_SHOWN = 3;
 
 /**
  * Waits for procd to act on a change, so that the state in between is not shown as a fault.
@@ -68,8 +69,8 @@ function tiles({ node, latency_ms }, status) {
   const rateTile = (title, rate, total) =>
     tile(title, `${words.bytes(rate)}/s`, _('%s in all').format(words.bytes(total)));
   return el('div', 'atg-tiles',
-    tile(_('Current node'), widgets.link('nodes', words.exit(node ?? '–')),
-      words.latency({ alive: null, latency_ms }).text),
+    tile(_('Current node'), node ? widgets.link('nodes', words.exit(node)) : '–',
+      latency_ms !== null && words.latency({ alive: null, latency_ms }).text),
     rateTile(_('Download'), status.bytes_down_per_second, status.bytes_down),
     rateTile(_('Upload'), status.bytes_up_per_second, status.bytes_up),
     tile(_('Sessions'), status.sessions),
@@ -81,13 +82,34 @@ function tiles({ node, latency_ms }, status) {
  * @param {Overview} overview
  * @returns {Child[]}
  */
-function remarks({ status, enabled, starts_at_boot, version }) {
+function remarks({ status, enabled, starts_at_boot, version, missing_lists }) {
   const uptime = status && _('running for %s').format(words.duration(status.uptime_seconds));
   return [
     enabled && !starts_at_boot && note('warn', _('The service is disabled, so it will not start at boot. Restart enables it.')),
+    missing_lists.length > 0 && note('warn',
+      _('Some rules match nothing, since these lists are missing: %s.').format(missing_lists.join(', ')),
+      ' ', widgets.link('routing', _('Downloaded lists'))),
     ...(status?.warnings ?? []).map((warning) => note('warn', warning)),
     hint([_('Version %s').format(version), uptime].filter(Boolean).join(' · ')),
   ];
+}
+
+/**
+ * One note for each remedy, so that a subscription's dead nodes do not bury the other faults.
+ * @param {Tone} tone
+ * @param {Check[]} checks
+ * @returns {HTMLElement[]}
+ */
+function checkNotes(tone, checks) {
+  /** @type {(check: Check) => HTMLElement} */
+  const line = ({ subject, detail }) => el('div', '', el('strong', '', subject), ': ', ...widgets.prose(detail));
+  return [...new Set(checks.map(({ remedy }) => remedy))].map((remedy) => {
+    const lines = checks.filter((check) => check.remedy === remedy).map(line);
+    const folded = remedy ? lines.splice(CHECKS_SHOWN) : [];
+    return note(tone, ...lines,
+      folded.length > 0 && el('details', '', el('summary', '', _('%d more').format(folded.length)), ...folded),
+      remedy && _('What to do: %s').format(remedy));
+  });
 }
 
 /**
@@ -95,19 +117,16 @@ function remarks({ status, enabled, starts_at_boot, version }) {
  * @returns {Child[]} Failures first, and what passed folded away.
  */
 function findings(checks) {
-  /** @type {(tone: Tone) => (check: Check) => HTMLElement} */
-  const shown = (tone) => ({ subject, detail, remedy }) =>
-    note(tone, el('strong', '', subject), `: ${detail}`, remedy && el('div', '', _('What to do: %s').format(remedy)));
   const failed = checks.filter(({ ok }) => !ok);
   const passed = checks.filter(({ ok, warning }) => ok && !warning);
   return [
     failed.length === 0
       ? note('good', _('No fault was found.'))
       : el('p', '', _('Checks that failed: %d').format(failed.length)),
-    ...failed.map(shown('bad')),
-    ...checks.filter(({ ok, warning }) => ok && warning).map(shown('warn')),
+    ...checkNotes('bad', failed),
+    ...checkNotes('warn', checks.filter(({ ok, warning }) => ok && warning)),
     el('details', '', el('summary', '', _('Checks that passed: %d').format(passed.length)),
-      ...passed.map(shown('good'))),
+      ...checkNotes('good', passed)),
   ];
 }
 
