@@ -74,8 +74,10 @@ impl TlsTransport {
     ) -> Poll<Result<usize, Error>> {
         let held = self.unfinished.len();
         let limit = match record_length(self.unfinished.bytes()) {
+            // It came with the handshake.
+            Some(length) if length <= held => return Poll::Ready(Ok(0)),
             // Then a session whose client stalls is left with no part of the next record.
-            Some(length) if length > held && self.unfinished.over_budget() => length - held,
+            Some(length) if self.unfinished.over_budget() => length - held,
             _ => limit,
         };
         let mut space = ReadBuf::new(&mut scratch[held..][..limit]);
@@ -204,5 +206,34 @@ impl Drop for TlsTransport {
         if self.delivery().ignored_for.is_some() {
             let _ = self.wire.stream.set_zero_linger();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+    use crate::net::tls::checks::{sealed, suites};
+
+    #[tokio::test]
+    async fn records_that_came_with_the_handshake_need_no_further_read() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let options = socket::SocketOptions::default();
+        let stream = socket::connect(listener.local_addr().unwrap(), &options).await;
+        let (records, unfinished) = sealed(suites()[0], &[(23, b"last words"), (21, &[1, 0])]);
+        let secured = Secured {
+            records,
+            unfinished,
+        };
+        let mut transport = TlsTransport::new(stream.unwrap(), secured, &Gauge::default()).unwrap();
+        let (cx, scratch) = (&mut Context::from_waker(Waker::noop()), &mut [0; 4096]);
+        assert_eq!(
+            transport.poll_receive(cx, scratch, 100),
+            Poll::Ready(Ok(10))
+        );
+        assert!(scratch.starts_with(b"last words"));
+        let end = transport.poll_receive(cx, scratch, 100);
+        assert_eq!(end, Poll::Ready(Err(Error::Closed)));
     }
 }

@@ -217,7 +217,7 @@ pub(super) fn secured(suite: SupportedCipherSuite) -> (Records, ServerConnection
 }
 
 /// The suites that [`secured`] has a key for.
-pub(super) fn suites() -> Vec<SupportedCipherSuite> {
+pub fn suites() -> Vec<SupportedCipherSuite> {
     let mut suites = provider().cipher_suites;
     suites
         .retain(|suite| suite.usable_for_signature_algorithm(rustls::SignatureAlgorithm::ED25519));
@@ -245,7 +245,7 @@ pub(super) fn unsent(server: &mut ServerConnection) -> Vec<u8> {
 }
 
 /// A client, and what the server's key makes of records with these kinds and contents.
-pub(super) fn sealed(suite: SupportedCipherSuite, contents: &[(u8, &[u8])]) -> (Records, Vec<u8>) {
+pub fn sealed(suite: SupportedCipherSuite, contents: &[(u8, &[u8])]) -> (Records, Vec<u8>) {
     let (client, mut server) = secured(suite);
     let mut wire = unsent(&mut server);
     let secrets = server.dangerous_extract_secrets().expect("the keys");

@@ -78,6 +78,8 @@ impl Records {
 
     /// Writes `pieces` to `out` as few records, and returns their length.
     pub fn seal(&mut self, pieces: &[&[u8]], out: &mut [u8]) -> Result<usize, Error> {
+        // A long upload may be answered by nothing but key updates.
+        self.empty = 0;
         let (mut length, mut filled) = (0, 0);
         for mut piece in pieces.iter().copied() {
             while !piece.is_empty() {
@@ -123,10 +125,6 @@ impl Records {
         let length = self.seal_one(HANDSHAKE, &[KEY_UPDATE, 0, 0, 1, asks.into()], out)?;
         self.sealing = Cipher::new(self.keys.update_tx_secret()?, true)?;
         self.owes_update = false;
-        if asks {
-            // The answer is no sign of a flood, even if a long upload gets no other.
-            self.empty = 0;
-        }
         Ok(length)
     }
 
@@ -156,7 +154,9 @@ impl Records {
         let (kind, length) = self.opening.open(place, at)?;
         let is_tls13 = self.opening.is_tls13;
         match (kind, &place[..length]) {
-            (HANDSHAKE, part @ [_, ..]) => self.take_messages(part)?,
+            (HANDSHAKE, part @ [_, ..]) => {
+                return self.take_messages(part).map(|()| ControlFlow::Continue(0));
+            }
             _ if !self.message.is_empty() => {
                 return Err(PeerMisbehaved::MessageInterleavedWithHandshakeMessage.into());
             }
@@ -204,6 +204,9 @@ impl Records {
                 (false, HELLO_REQUEST, []) => {}
                 _ => return Err(InvalidMessage::UnexpectedMessage("after the handshake").into()),
             }
+        }
+        if rest.len() == joined.len() {
+            self.count_empty()?;
         }
         self.message = rest.to_vec();
         Ok(())
@@ -322,6 +325,10 @@ mod tests {
         assert_eq!(end(&quiet), (6, "None".into()));
         for (contents, cause) in [
             (&[empty; 200][..], "TooManyEmptyFragments"),
+            (
+                &[(HANDSHAKE, &[4, 0, 9, 9][..]); 200],
+                "TooManyEmptyFragments",
+            ),
             (&[(0, &[0; 9])], "IllegalTlsInnerPlaintext"),
             (&[(23, &vec![1; MAX_PLAINTEXT + 1])], "Oversized"),
             (&[(20, &[1])], "InvalidContentType"),
