@@ -17,7 +17,7 @@ use clap::ValueEnum;
 
 use self::job::Job;
 use self::kernel::Kernel;
-use self::router::Router;
+use self::router::{OVERLOADS, Router, TRAFFIC};
 use self::suite::Suite;
 use crate::package::Arch;
 
@@ -47,7 +47,7 @@ enum Guest {
     Tcx,
     /// Linux 6.12 built with stock OpenWrt's BPF options, in 128 MB
     Stock,
-    /// The memory cases on Debian's Linux 6.12 in 128 MB, which needs no kernel to be built
+    /// Overloads on Debian's Linux 6.12 in 128 MB, as the lab's router; needs root
     Small,
     /// Debian's Linux 6.12 on an emulated Cortex-A53
     Aarch64,
@@ -114,7 +114,7 @@ impl Guest {
         let boot = |machine, suite: Suite| {
             Job::boot(machine, gateway, suite.or_named(&args.test)).map(Prepared::Job)
         };
-        let route = |machine| Router::new(machine, gateway).map(Prepared::Router);
+        let route = |machine, course| Router::new(machine, gateway, course).map(Prepared::Router);
         let emulate = |arch, qemu, cpu| {
             Job::emulate(
                 arch,
@@ -134,13 +134,13 @@ impl Guest {
             Self::Clsact => boot(boards::pc(Kernel::debian("6.1", "amd64")?, 1024)?, usual),
             Self::Tcx => boot(boards::pc(Kernel::debian("6.12", "amd64")?, 1024)?, usual),
             Self::Stock => boot(boards::pc(Kernel::stock()?, 128)?, usual),
-            Self::Small => boot(
+            Self::Small => route(
                 boards::pc(Kernel::debian("6.12", "amd64")?, 128)?,
-                Suite::MEMORY,
+                OVERLOADS,
             ),
             Self::Aarch64 => boot(boards::arm()?, Suite::SHORT),
-            Self::Armv7 => route(boards::armv7()?),
-            Self::Mipsel => route(boards::mipsel()?),
+            Self::Armv7 => route(boards::armv7()?, TRAFFIC),
+            Self::Mipsel => route(boards::mipsel()?, TRAFFIC),
             Self::Armv7User => emulate(Arch::ArmCortexA7, "qemu-arm-static", "cortex-a7"),
             Self::MipselUser => emulate(Arch::Mipsel24kc, "qemu-mipsel-static", "24Kc"),
         }

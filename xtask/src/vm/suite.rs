@@ -34,8 +34,6 @@ impl Suite {
         "packets::fragments",
         "vm_only::",
     ]);
-    /// Overloads that would take more memory than a small router has.
-    pub const MEMORY: Self = Self(&["memory::"]);
     pub const PROTOCOL: Self = Self(&["anytls::"]);
 
     /// This suite, unless the user named tests.

@@ -27,16 +27,14 @@ struct Home {
 }
 
 impl Home {
-    /// A small machine keeps its default budget, if that leaves less than `room` MiB.
+    /// With a budget that leaves `room` MiB for traffic.
     fn with_room(room: u64) -> Self {
         let lab = Lab::new();
         let server = lab.server();
         let gateway = lab.gateway(&config(&[server.node()], "memory-budget: 32"));
         warm_up(&lab, &gateway);
-        gateway.reload(&config(&[server.node()], "")).unwrap();
-        let default = memory(&gateway, "budget_bytes") / MIB;
         let rest = Footprint::of(&lab.router, &gateway).total().div_ceil(MIB);
-        let budget = default.min(rest + room).max(16);
+        let budget = (rest + room).max(16);
         let home = Self {
             bound: budget.max(rest + MIN_ROOM) * MIB + budget * MIB / 4,
             gateway,

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# The guest's part as the lab's router. router.rs sets the variables, and makes the traffic.
+# The guest's part as the lab's router. guest.rs sets the variables, and types the lines.
 set -eu
 /bin/busybox mkdir /tmp/bin
 /bin/busybox --install -s /tmp/bin
@@ -18,12 +18,6 @@ bring_up() {
 	ip address add "$4/64" dev "$2"
 }
 
-# Says how far it has come, and waits for the host.
-reach() {
-	echo "router: $1"
-	read -r _ </dev/console
-}
-
 bring_up eth0 lan0 "$LAN4" "$LAN6"
 bring_up eth1 wan0 "$WAN4" "$WAN6"
 ip route add default via "$ISP4"
@@ -31,13 +25,10 @@ ip -6 route add default via "$ISP6"
 nft -f job/firewall.nft
 
 anytls-gateway run -c config.yaml &
-gateway=$!
-reach started
-echo "own flow from $(nc "$ORIGIN" "$PEER_PORT" </dev/null)"
-grep -h prog_jited "/proc/$gateway/fdinfo/"*
-anytls-gateway status
-kill -KILL "$gateway"
-wait "$gateway" || true
-reach killed
-anytls-gateway cleanup
-reach cleaned
+export gateway=$!
+count=0
+while read -r line; do
+	eval "$line"
+	count=$((count + 1))
+	echo "router: line $count is done"
+done </dev/console
