@@ -6,7 +6,8 @@ use super::{Error, Warnings};
 /// mihomo's keys, by what happens instead.
 #[rustfmt::skip]
 const INSTEAD: &[(&[&str], &str)] = &[
-    (&["tun", "redir-port", "tproxy-port", "iptables", "ebpf", "auto-redir"], "`lan` does the intercepting"),
+    (&["tun"], "`lan` does the intercepting; only `tun.enable` counts, as the default of `lan.router`"),
+    (&["redir-port", "tproxy-port", "iptables", "ebpf", "auto-redir"], "`lan` does the intercepting"),
     (&["listeners", "tunnels", "tuic-server", "ss-config", "vmess-config"], "`mixed-port` is the only listener"),
     (&["find-process-mode", "enable-process"], "a router sees no processes"),
     (&["global-ua"], "a provider's `header` sets its User-Agent"),

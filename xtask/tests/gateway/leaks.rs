@@ -406,6 +406,8 @@ fn the_last_good_config_serves_when_a_start_finds_the_file_broken() {
         warning.contains("last good config") && warning.contains("nod"),
         "{warning}"
     );
+    let screen = gateway.cli(&["status", "--no-audit"]).unwrap();
+    assert!(screen.contains("`nod`"), "{screen}");
     gateway.reload(&good).unwrap();
     assert_eq!(gateway.status()["warnings"], serde_json::json!([]));
 }

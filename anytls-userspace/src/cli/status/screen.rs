@@ -183,18 +183,24 @@ impl Screen<'_> {
         overall.into_iter().chain(troubles).collect()
     }
 
-    /// On one screen, each gets only a line.
+    /// On one screen they share a few lines, and one that is cut short ends in `~`.
     fn warnings(&self) -> Vec<String> {
         let of_lists = self.status.lists.iter().flat_map(|list| {
             lists::other_warnings(list).map(|it| format!("{}: {it}", lists::label(list)))
         });
-        let (room, each) = if self.height == usize::MAX {
-            (usize::MAX, usize::MAX)
+        let texts: Vec<String> = (self.status.warnings.iter().cloned().chain(of_lists)).collect();
+        let room = if self.height == usize::MAX {
+            usize::MAX
         } else {
-            (WARNING_LINES, 1)
+            WARNING_LINES
         };
-        let entries = (self.status.warnings.iter().cloned().chain(of_lists)).map(|text| {
-            let lines = layout::wrap(&text, self.width.saturating_sub(LABEL_WIDTH));
+        let each = (room / texts.len().max(1)).max(1);
+        let width = self.width.saturating_sub(LABEL_WIDTH);
+        let entries = texts.iter().map(|text| {
+            let mut lines = layout::wrap(text, width);
+            if lines.len() > each {
+                lines[each - 1] = layout::cut(&lines[each - 1..].join(" "), width);
+            }
             let labels = std::iter::once("Warning").chain(std::iter::repeat(""));
             let line = |(label, line)| labelled(label, &style(line).yellow().to_string());
             labels.zip(lines).take(each).map(line).collect()
