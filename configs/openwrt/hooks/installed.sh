@@ -5,6 +5,10 @@
 # shellcheck source=/dev/null
 . "$IPKG_INSTROOT/lib/functions.sh"
 export root="$IPKG_INSTROOT" pkgname=anytls-gateway
+
+# An upgrade leaves the old program running.
+service=/etc/init.d/anytls-gateway
+[ -z "$IPKG_INSTROOT" ] && [ "$PKG_UPGRADE" = 1 ] && "$service" running && "$service" restart
 default_postinst "$0" "$@"
 outcome=$?
 

@@ -1,5 +1,5 @@
 #!/bin/sh
-# apk's post-upgrade. Unlike opkg, apk leaves the old program running.
+# apk's post-upgrade. The old program is still running.
 [ -n "$IPKG_INSTROOT" ] && exit 0
 export PKG_UPGRADE=1
 defaults=/etc/uci-defaults/anytls-gateway

@@ -171,3 +171,29 @@ fn between_a_stop_and_a_start_only_an_upgrade_holds_traffic_back() {
     });
     assert_eq!(waiting.unwrap(), Route::Tunnel);
 }
+
+#[test]
+fn the_gateway_serves_while_opkg_downloads_the_rest_of_an_upgrade() {
+    let lab = Lab::new();
+    let (server, openwrt) = (lab.server(), installed(&lab));
+    let functions = "default_prerm() { /etc/init.d/anytls-gateway stop; }
+                     default_postinst() { /etc/init.d/anytls-gateway start; }";
+    openwrt.write("/usr/lib/functions.sh", functions);
+    let upgrade = |hook: &str| {
+        lab.router
+            .sh(&format!("set +eu; export PKG_UPGRADE=1\n{hook}"))
+    };
+    openwrt.apply(&simple(&server, "")).unwrap();
+    openwrt.wait_state("proxying", None);
+
+    // One that runs goes on running, even if it would not start at boot.
+    for action in ["enable", "disable"] {
+        openwrt.service(action).unwrap();
+        let pid = openwrt.read(PID);
+        upgrade(include_str!("../../../configs/openwrt/hooks/removing.sh"));
+        assert_route(&lab.router, [ORIGIN.v4], Route::Tunnel);
+        upgrade(include_str!("../../../configs/openwrt/hooks/installed.sh"));
+        openwrt.wait_state("proxying", None);
+        assert_ne!(openwrt.read(PID), pid);
+    }
+}
