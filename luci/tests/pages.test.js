@@ -163,6 +163,29 @@ test('a slow call is followed to its end, or its error', async () => {
   await assert.rejects(api.test(), /too long/);
 });
 
+test('an answer that rpcd loses is asked for again, but no job is started twice', async () => {
+  const failing = (code, times, answer) => () => {
+    if (times-- > 0) throw new Error(`RPC call failed with ubus code ${code}: text`);
+    return answer;
+  };
+  const page = browser({ answers: {
+    overview: failing(5, 2, { state: 'direct' }),
+    write_file: failing(2, 1, { ok: true }),
+    test: failing(5, 1),
+    job: { result: 7 },
+    nodes: failing(5, Infinity),
+    lists: failing(6, 1, {}),
+  } });
+  const api = page.module('api');
+  assert.equal((await api.overview()).state, 'direct');
+  assert.equal((await api.writeFile('a')).ok, true);
+  assert.equal(page.uploads.length, 2);
+  assert.equal(await api.test(), 7);
+  assert.equal(page.calls.filter(([method]) => method === 'test').length, 1);
+  await assert.rejects(api.nodes(), /code 5/);
+  await assert.rejects(api.lists(), /code 6/);
+});
+
 test('a device’s policy is checked as it will be saved, and applied only if it passes', async () => {
   const sections = [{ '.name': 'tv', '.type': 'device', mac: MAC, name: 'tv', policy: 'node', node: 'gone' }];
   const page = browser({ answers: { ...RUNNING, check_settings: refusal({ section: 'tv' }) }, sections });

@@ -7,6 +7,32 @@
 
 const UPLOAD = '/var/run/anytls-gateway.upload';
 const JOB_POLL_MS = 700;
+const TRIES = 3;
+
+/**
+ * When calls overlap, rpcd can close the wrong one's pipe. That call has run, but its answer is
+ * empty (code 5) or cut short (code 2).
+ * @param {unknown} error
+ * @returns {boolean}
+ */
+function isLostAnswer(error) {
+  return error instanceof Error && /ubus code [25]:/.test(error.message);
+}
+
+/**
+ * @template Answer
+ * @param {() => Promise<Answer>} ask Must be safe to repeat.
+ * @returns {Promise<Answer>}
+ */
+async function untilAnswered(ask) {
+  for (let tries = 1; ; tries++) {
+    try {
+      return await ask();
+    } catch (error) {
+      if (tries === TRIES || !isLostAnswer(error)) throw error;
+    }
+  }
+}
 
 /**
  * A call whose `error` answer becomes an exception.
@@ -14,13 +40,24 @@ const JOB_POLL_MS = 700;
  * @param {...string} params
  * @returns {(...values: unknown[]) => Promise<any>}
  */
-function call(method, ...params) {
+function callOnce(method, ...params) {
   const send = rpc.declare({ object: 'anytls-gateway', method, params, reject: true });
   return async (...values) => {
     const answer = await send(...values);
     if (answer.error) throw new Error(answer.error);
     return answer;
   };
+}
+
+/**
+ * A call that is safe to repeat.
+ * @param {string} method
+ * @param {...string} params
+ * @returns {(...values: unknown[]) => Promise<any>}
+ */
+function call(method, ...params) {
+  const send = callOnce(method, ...params);
+  return (...values) => untilAnswered(() => send(...values));
 }
 
 /** @type {(name: string) => Promise<Job<any>>} */
@@ -40,14 +77,19 @@ async function finish(name) {
 }
 
 /**
- * A call that starts a job, and answers with the job's result.
+ * A call that starts the job of its name, and answers with the job's result.
  * @param {string} method
  * @param {...string} params
  * @returns {(...values: unknown[]) => Promise<any>}
  */
 function slowCall(method, ...params) {
-  const start = call(method, ...params);
-  return async (...values) => finish((await start(...values)).job);
+  const start = callOnce(method, ...params);
+  return async (...values) => {
+    await start(...values).catch((error) => {
+      if (!isLostAnswer(error)) throw error;
+    });
+    return finish(method);
+  };
 }
 
 /**
@@ -56,8 +98,8 @@ function slowCall(method, ...params) {
  * @returns {(text: string) => Promise<Verdict>}
  */
 function fileCall(method) {
-  const send = call(method);
-  return async (text) => {
+  const send = callOnce(method);
+  return (text) => untilAnswered(async () => {
     const body = new FormData();
     body.append('sessionid', L.env.sessionid);
     body.append('filename', UPLOAD);
@@ -67,7 +109,7 @@ function fileCall(method) {
     const failure = reply.ok ? reply.json().message : reply.statusText;
     if (failure) throw new Error(_('The upload failed: %s').format(failure));
     return send();
-  };
+  });
 }
 
 return baseclass.extend({
