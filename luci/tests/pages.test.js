@@ -115,6 +115,15 @@ test('the switch works while the settings are wrong', async () => {
   assert.equal(page.uci.committed[0].enabled, '0');
 });
 
+test('the switch waits out a gateway that hangs up as it stops', async () => {
+  const page = browser({ answers: RUNNING });
+  await page.open('overview');
+  const between = [{ error: 'hung up' }, { ...RUNNING.overview, state: 'blocked' }];
+  page.answers.overview = () => between.shift() ?? { ...RUNNING.overview, state: 'direct' };
+  await page.click('Enable');
+  assert.equal(page.text('.atg-state strong, .atg-report'), 'Direct');
+});
+
 test('a service that procd has forgotten is started by the button and by the switch', async () => {
   for (const [label, enabled] of [['Start', true], ['Enable', false]]) {
     const overview = { ...RUNNING.overview, state: 'direct', cause: 'stopped', enabled, running: false, status: null };

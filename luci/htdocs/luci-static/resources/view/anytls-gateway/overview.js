@@ -18,7 +18,8 @@ const CHECKS_SHOWN = 3;
 async function settle(isSettled) {
   for (let second = 0; second < SETTLE_SECONDS; second++) {
     await new Promise((resolve) => setTimeout(resolve, 1000));
-    if (isSettled(await api.overview())) return;
+    // A gateway that is just stopping gives no answer.
+    if (await api.overview().then(isSettled, () => false)) return;
   }
 }
 
