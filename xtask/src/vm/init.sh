@@ -4,8 +4,9 @@
 /bin/busybox --install -s /bin
 export PATH=/bin
 
+# Without nosuid, each exec asks for an attribute, and MIPS misreads the host's number for "none".
 share() {
-	mkdir -p "$2" && mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=65536 "$1" "$2"
+	mkdir -p "$2" && mount -t 9p -o ro,nosuid,trans=virtio,version=9p2000.L,cache=loose,msize=65536 "$1" "$2"
 }
 
 prepare() {

@@ -62,8 +62,8 @@ impl Router {
         let emulator = self.machine.qemu(lab.dir(), self.folder.path())?;
         let mut qemu = lab.router.command(emulator.get_program());
         qemu.args(emulator.get_args());
-        // The lab's own router becomes two cables.
-        for side in ["lan", "wan"] {
+        // The lab's own router becomes two cables. The MIPS board has interrupts for few slots.
+        for (side, slot) in [("lan", "0xb"), ("wan", "0xc")] {
             lab.router.ip(&format!(
                 "address flush dev {side}0
                  tuntap add {side}-tap mode tap
@@ -72,7 +72,7 @@ impl Router {
                  link set {side}-tap up master {side}-cable"
             ));
             let tap = format!("tap,id={side},ifname={side}-tap,script=no,downscript=no");
-            let card = format!("virtio-net-pci,netdev={side},romfile=");
+            let card = format!("virtio-net-pci,netdev={side},addr={slot},romfile=");
             qemu.args(["-netdev", &tap, "-device", &card]);
         }
         let (input, keyboard) = io::pipe()?;
