@@ -1,8 +1,10 @@
 //! `flows --failed`, and the failures that `explain` adds.
 
-use std::io::Write;
+use std::io::{Read, Write};
+use std::time::Duration;
 
 use serde_json::{Value, json};
+use socket2::SockRef;
 use xtask::lab::*;
 
 use crate::rules::explain;
@@ -116,4 +118,41 @@ fn each_kind_of_failure_is_kept_with_its_name_rule_node_and_cause() {
             "{found}"
         );
     }
+}
+
+#[test]
+fn a_relayed_direct_flow_has_failed_only_if_the_site_cut_its_reply() {
+    let lab = Lab::new();
+    let rules = "rules: ['DOMAIN-SUFFIX,near.example,DIRECT', 'MATCH,node']";
+    let server = lab.server();
+    let gateway = lab.gateway(&config(&[server.node()], rules));
+    let listener = lab.internet.listen((ORIGIN.v4, 80));
+    let answered = |name: &str| {
+        let mut client = request(&lab, name, 80);
+        let mut site = accept(&listener);
+        assert!(site.read(&mut [0; 1000]).unwrap() > 0);
+        site.write_all(b"reply").unwrap();
+        client.read_exact(&mut [0; 5]).unwrap();
+        (client, site)
+    };
+    let reset = |end: std::net::TcpStream| SockRef::from(&end).set_linger(Some(Duration::ZERO));
+
+    let (client, _site) = answered("left.near.example");
+    reset(client).unwrap();
+    let (mut client, site) = answered("closed.near.example");
+    drop(site);
+    assert_eq!(client.read(&mut [0]).unwrap(), 0);
+    wait_until("the site's reset", || client.write_all(b"goodbye").is_err());
+    let (client, mut site) = answered("abrupt.near.example");
+    drop(client);
+    assert_eq!(site.read(&mut [0]).unwrap(), 0);
+    reset(site).unwrap();
+    let (_client, site) = answered("cut.near.example");
+    reset(site).unwrap();
+    gateway.wait_stat("open_flows", 0);
+    let all = failed(&gateway, &[]);
+    assert!(
+        all.len() == 1 && all[0].to_string().contains("cut.near"),
+        "{all:?}"
+    );
 }

@@ -13,7 +13,7 @@ use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::time::timeout;
 
-use crate::flow::Spliced;
+use crate::flow::{Error, Spliced};
 use crate::memory::{Held, budget};
 use crate::net::socket::{BudgetedStream, Direction};
 
@@ -28,7 +28,7 @@ const FLAGS: SpliceFFlags = SpliceFFlags::SPLICE_F_NONBLOCK;
 static SPARE_PIPES: Mutex<Vec<(OwnedFd, OwnedFd)>> = Mutex::new(Vec::new());
 
 /// Runs until both ends have finished.
-pub async fn both_ways(client: Spliced<'_>, remote: &BudgetedStream) -> io::Result<()> {
+pub async fn both_ways(client: Spliced<'_>, remote: &BudgetedStream) -> Result<(), Error> {
     let active = AtomicBool::new(false);
     let moved = |direction: usize, count| {
         active.store(true, Relaxed);
@@ -37,35 +37,55 @@ pub async fn both_ways(client: Spliced<'_>, remote: &BudgetedStream) -> io::Resu
         }
     };
     let (moved_up, moved_down) = (|count| moved(0, count), |count| moved(1, count));
-    let mut up = pin!(one_way(client.socket, remote, &moved_up));
-    let mut down = pin!(one_way(remote, client.socket, &moved_down));
-    let mut rest = tokio::select! {
-        ended = &mut up => ended.map(|()| down)?,
-        ended = &mut down => ended.map(|()| up)?,
+    let client = End {
+        socket: client.socket,
+        blame: |error| Error::Client(error.kind()),
+    };
+    let remote = End {
+        socket: remote,
+        blame: |error| Error::Direct(error.to_string()),
+    };
+    let mut up = pin!(one_way(client, remote, &moved_up));
+    let mut down = pin!(one_way(remote, client, &moved_down));
+    let (mut rest, is_reply_whole) = tokio::select! {
+        biased;
+        ended = &mut down => ended.map(|()| (up, true))?,
+        ended = &mut up => ended.map(|()| (down, false))?,
     };
     loop {
         active.store(false, Relaxed);
         match timeout(HALF_CLOSED_LIMIT, &mut rest).await {
             Err(_) if active.load(Relaxed) => {}
-            outcome => return outcome?,
+            Err(late) if is_reply_whole => return Err((client.blame)(late.into())),
+            Err(late) => return Err((remote.blame)(late.into())),
+            // A site that has closed answers the client's last words with a reset.
+            Ok(Err(Error::Direct(_))) if is_reply_whole => return Ok(()),
+            // The same, in place of its end. The client has finished, and is most likely gone.
+            Ok(Err(Error::Direct(_))) => return Err(Error::Client(io::ErrorKind::ConnectionReset)),
+            Ok(outcome) => return outcome,
         }
     }
 }
 
-async fn one_way(
-    from: &BudgetedStream,
-    to: &BudgetedStream,
-    moved: &(dyn Fn(usize) + Sync),
-) -> io::Result<()> {
+#[derive(Clone, Copy)]
+struct End<'a> {
+    socket: &'a BudgetedStream,
+    /// What its socket's errors mean for the flow.
+    blame: fn(io::Error) -> Error,
+}
+
+async fn one_way(from: End<'_>, to: End<'_>, moved: &(dyn Fn(usize) + Sync)) -> Result<(), Error> {
     loop {
-        let mut pipe = from
-            .async_io(Interest::READABLE, || Pipe::fill(from))
-            .await?;
+        let filled = (from.socket).async_io(Interest::READABLE, || Pipe::fill(from.socket));
+        let mut pipe = filled.await.map_err(from.blame)?;
         if pipe.held == 0 {
-            return SockRef::from(to).shutdown(Shutdown::Write);
+            // It fails only on a socket that has been reset, which the other direction finds.
+            let _ = SockRef::from(to.socket).shutdown(Shutdown::Write);
+            return Ok(());
         }
         while pipe.held > 0 {
-            moved(to.async_io(Interest::WRITABLE, || pipe.drain(to)).await?);
+            let drained = (to.socket).async_io(Interest::WRITABLE, || pipe.drain(to.socket));
+            moved(drained.await.map_err(to.blame)?);
         }
     }
 }

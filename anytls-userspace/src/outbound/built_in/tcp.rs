@@ -44,20 +44,21 @@ pub async fn relay(
     if let Err(error) = carry(&mut flow, &mut remote).await {
         // Neither end may take a broken flow for a whole one.
         let _ = remote.set_zero_linger();
-        return Err(Error::Direct(error.to_string()).into());
+        return Err(error.into());
     }
     flow.endpoint.ended_cleanly();
     Ok(())
 }
 
-async fn carry(flow: &mut TcpFlow, remote: &mut BudgetedStream) -> io::Result<()> {
-    SockRef::from(&*remote).set_tcp_keepalive(&KEEPALIVE)?;
-    remote.write_all(&std::mem::take(&mut flow.first)).await?;
+async fn carry(flow: &mut TcpFlow, remote: &mut BudgetedStream) -> Result<(), Error> {
+    let failed = |error: io::Error| Error::Direct(error.to_string());
+    (SockRef::from(&*remote).set_tcp_keepalive(&KEEPALIVE)).map_err(failed)?;
+    (remote.write_all(&std::mem::take(&mut flow.first)).await).map_err(failed)?;
     if let Some(client) = flow.endpoint.spliced() {
         return splice::both_ways(client, remote).await;
     }
-    copy_bidirectional(&mut flow.endpoint, remote).await?;
-    Ok(())
+    let copied = copy_bidirectional(&mut flow.endpoint, remote).await;
+    copied.map(drop).map_err(failed)
 }
 
 pub async fn connect(
