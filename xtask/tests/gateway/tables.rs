@@ -35,7 +35,10 @@ fn a_full_flow_table_refuses_new_connections_and_keeps_the_old() {
     let mut old = lan.echo(ORIGIN.v4).unwrap();
     let mut batch = String::new();
     let zeros = |count| " 0".repeat(count);
-    for [high, low] in (1..32_768_u16).map(u16::to_be_bytes) {
+    // It follows from the machine's memory.
+    let table = router.sh("bpftool map show pinned /sys/fs/bpf/anytls/anytls_tcp");
+    let size = u16::try_from(numbers_after("max_entries", &table)[0]).unwrap();
+    for [high, low] in (1..size).map(u16::to_be_bytes) {
         let entry = format!("key {high} {low}{} value{}", zeros(38), zeros(28));
         writeln!(
             batch,
