@@ -157,6 +157,8 @@ impl Drop for Running {
             && !std::thread::panicking()
         {
             gateway.stop();
+            // Or the next turn would start with this one's last flows in its tables.
+            gateway.cli(&["cleanup"]).expect("a stopped gateway");
         }
     }
 }
