@@ -103,7 +103,9 @@ fn a_long_silent_connection_stays_in_the_table_in_case_its_reset_was_missed() {
 
     // The flow's `seen` goes back to when the machine booted, which a guest has only just done.
     wait_until("a long enough uptime", || {
-        router.try_sh("[ $(cut -d. -f1 /proc/uptime) -gt 25 ]").is_ok()
+        router
+            .try_sh("[ $(cut -d. -f1 /proc/uptime) -gt 25 ]")
+            .is_ok()
     });
     let dump = router.sh(&format!("bpftool -j map dump {TABLE}"));
     let dump: serde_json::Value = serde_json::from_str(&dump).unwrap();
