@@ -7,21 +7,28 @@ use std::thread::LocalKey;
 use crate::memory;
 use crate::stats::{Gauge, Share};
 
-/// The most that one read or write moves.
+/// The most that one read or write moves, except in a very fast upload.
 pub const MAX_BATCH: usize = 256 * 1024;
+pub const FAST_BATCH: usize = 1024 * 1024;
 /// What a session still moves at a time when memory is short or its peer is slow.
 const MIN_BATCH: usize = 16 * 1024;
-/// A batch, with room for TLS overhead, control frames and an unfinished TLS message.
-const SCRATCH: usize = MAX_BATCH + 128 * 1024;
+/// Room beside a batch for TLS overhead, control frames and an unfinished TLS record.
+const MARGIN: usize = 128 * 1024;
 
+// Only the pages that have been used take memory.
 thread_local! {
-    static PLAIN: RefCell<Vec<u8>> = RefCell::new(vec![0; SCRATCH]);
-    static CIPHER: RefCell<Vec<u8>> = RefCell::new(vec![0; SCRATCH]);
+    static PLAIN: RefCell<Vec<u8>> = RefCell::new(vec![0; FAST_BATCH + MARGIN]);
+    static CIPHER: RefCell<Vec<u8>> = RefCell::new(vec![0; FAST_BATCH + MARGIN]);
 }
 
-/// Lends this thread's buffer for frames.
+/// Lends this thread's buffer for plaintext.
 pub fn with_plain<R>(work: impl FnOnce(&mut [u8]) -> R) -> R {
-    lend(&PLAIN, work)
+    with_plain_for(MAX_BATCH, work)
+}
+
+/// The same for a batch of any size up to [`FAST_BATCH`].
+pub fn with_plain_for<R>(batch: usize, work: impl FnOnce(&mut [u8]) -> R) -> R {
+    lend(&PLAIN, |buffer| work(&mut buffer[..batch + MARGIN]))
 }
 
 /// Lends this thread's buffer for outgoing TLS records.
@@ -124,11 +131,11 @@ impl BatchSize {
         if is_spent(budget) { MIN_BATCH } else { self.0 }
     }
 
-    pub fn record(&mut self, moved: usize, left_waiting: bool) {
+    pub fn record(&mut self, moved: usize, left_waiting: bool, most: usize) {
         if left_waiting {
             self.0 = (self.0 / 2).max(MIN_BATCH);
         } else if moved > self.0 / 2 {
-            self.0 = (self.0 * 2).min(MAX_BATCH);
+            self.0 = (self.0 * 2).min(most);
         }
     }
 }
@@ -163,7 +170,7 @@ mod tests {
         let budget = Gauge::default();
         let mut size = BatchSize::default();
         for _ in 0..8 {
-            size.record(size.get(&budget), false);
+            size.record(size.get(&budget), false, MAX_BATCH);
         }
         assert_eq!(size.get(&budget), MAX_BATCH);
         let _others = budget.hold(memory::budget().limits().waiting_bytes() + 1);

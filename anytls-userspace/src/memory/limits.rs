@@ -15,6 +15,11 @@ impl Limits {
         (self.budget / 32).min(8 * MIB)
     }
 
+    /// Whether a very fast upload may have larger buffers, in the daemon and in the kernel.
+    pub fn allows_fast_batches(self) -> bool {
+        self.budget >= 256 * MIB
+    }
+
     /// Bytes of datagrams that wait for their exits.
     pub fn datagram_bytes(self) -> usize {
         self.budget / 16

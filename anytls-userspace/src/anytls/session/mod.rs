@@ -11,6 +11,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod upload;
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -29,6 +30,7 @@ use outbox::Outbox;
 use placement::{PERIOD, Placement};
 pub use state::SessionState;
 use stream::{End, Protocol, Stream};
+use upload::Upload;
 
 use super::server_info::{ServerInfo, Version};
 use super::stream_flow::Destination;
@@ -36,6 +38,7 @@ use super::transport::Transport;
 use super::wire::frame::{Command, Decoder, MAX_PAYLOAD};
 use crate::flow::Error;
 use crate::flow::buffer::{self, BatchSize, MAX_BATCH};
+use crate::memory;
 
 const MAX_LINGERING: usize = 256;
 /// Keeps stream ids and heartbeat numbers far from wrapping.
@@ -61,7 +64,7 @@ pub struct Session<'a> {
     last_id: u32,
     next_uploader: usize,
     receive_size: BatchSize,
-    send_size: BatchSize,
+    upload: Upload,
     /// How long the dial took.
     setup: Duration,
     patience: Duration,
@@ -104,7 +107,7 @@ impl<'a> Session<'a> {
             last_id: 0,
             next_uploader: 0,
             receive_size: BatchSize::default(),
-            send_size: BatchSize::default(),
+            upload: Upload::default(),
             setup,
             patience,
             now,
@@ -361,8 +364,8 @@ impl<'a> Session<'a> {
         if self.streams.is_empty() {
             self.outbox.add_filler(self.server);
         }
-        buffer::with_plain(|scratch| {
-            let limit = self.send_size.get(&self.server.counters.buffered_bytes);
+        let limit = self.upload.batch(&self.server.counters.buffered_bytes);
+        buffer::with_plain_for(limit, |scratch| {
             let turn = if self.streams.len() > 1 {
                 MAX_PAYLOAD
             } else {
@@ -392,7 +395,9 @@ impl<'a> Session<'a> {
                 }
                 self.handle.mark_used(self.now);
                 let left_waiting = self.transport.poll_flush(cx)?.is_pending();
-                self.send_size.record(batch.len(), left_waiting);
+                if (self.upload).record(batch.len(), left_waiting, memory::budget().limits()) {
+                    self.transport.set_fast(true);
+                }
             }
             Ok(batch.len())
         })

@@ -10,7 +10,7 @@ use crate::anytls::server_info::ServerInfo;
 use crate::anytls::transport::Transport;
 use crate::anytls::wire::frame::{self, Command, HEADER, MAX_PAYLOAD};
 use crate::anytls::wire::settings;
-use crate::flow::buffer::MAX_BATCH;
+use crate::flow::buffer::FAST_BATCH;
 use crate::flow::{Endpoint, Error};
 
 /// Control frames that may wait for a server that does not read.
@@ -21,7 +21,7 @@ const KEPT_CAPACITY: usize = 256;
 /// Schemes are written for that, so these keep their lines however many writes they take us.
 const OPENING: u32 = 1;
 const FIRST_PAYLOAD: u32 = 2;
-const MAX_INNER_HEADERS: usize = MAX_BATCH / MAX_PAYLOAD;
+const MAX_INNER_HEADERS: usize = FAST_BATCH / MAX_PAYLOAD;
 static FILLER: [u8; 1000] = [0; 1000];
 
 pub struct Outbox {
@@ -215,5 +215,41 @@ impl Batch<'_> {
         self.buffer[self.filled + HEADER..][..length].copy_from_slice(&bytes[..length]);
         self.commit(id, length);
         length
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::anytls::wire::frame::{Decoder, Item};
+    use crate::flow::buffer::with_plain_for;
+
+    #[test]
+    fn reads_of_any_size_fill_the_largest_batch_with_whole_frames() {
+        let mut rng: fastrand::Rng = fastrand::Rng::with_seed(3);
+        let mut sent: Vec<u8> = vec![0; FAST_BATCH];
+        rng.fill(&mut sent);
+        for read in [FAST_BATCH, 300_000, MAX_PAYLOAD + 1, MAX_PAYLOAD, 1400] {
+            let mut outbox: Outbox = Outbox {
+                authentication: None,
+                control: Vec::new(),
+                packet: None,
+            };
+            outbox.queue(Command::Waste, 0, &vec![0; MAX_CONTROL - HEADER]);
+            let (wire, payload): (Vec<u8>, usize) = with_plain_for(FAST_BATCH, |buffer| {
+                let mut batch: Batch<'_> = outbox.start(buffer, FAST_BATCH, read);
+                while batch.room() > 0 {
+                    batch.push(1, &sent[batch.payload()..]);
+                }
+                (batch.pieces().concat(), batch.payload())
+            });
+            let (mut decoder, mut rest): (Decoder, &[u8]) = (Decoder::default(), &wire);
+            let mut received: Vec<u8> = Vec::new();
+            while let Some(Item::Data { id: 1, bytes }) = decoder.next(&mut rest) {
+                received.extend(bytes);
+            }
+            assert!(rest.is_empty() && received == sent[..payload], "{read}");
+            assert!(payload > FAST_BATCH / 100 * 99 && wire.len() <= FAST_BATCH + MAX_CONTROL);
+        }
     }
 }

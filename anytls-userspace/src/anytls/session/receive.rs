@@ -54,7 +54,8 @@ impl Session<'_> {
                     None => break,
                 }
             }
-            self.receive_size.record(length, left_waiting);
+            self.receive_size
+                .record(length, left_waiting, buffer::MAX_BATCH);
             Ok(length)
         })
     }

@@ -49,7 +49,11 @@ impl Session<'_> {
         if self.trim_at.take_if(|at| *at <= now).is_some() {
             self.trim();
             self.placement.end_period();
-            self.trim_at = self.placement.is_away().then_some(now + PERIOD);
+            if self.upload.end_period() {
+                self.transport.set_fast(false);
+            }
+            let is_busy: bool = self.placement.is_away() || self.upload.is_fast();
+            self.trim_at = is_busy.then_some(now + PERIOD);
         }
         self.end_lingering();
 

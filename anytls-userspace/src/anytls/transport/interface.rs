@@ -55,6 +55,9 @@ pub trait Transport: Send {
     /// Asks the kernel how the outgoing bytes are faring.
     fn delivery(&self) -> Delivery;
 
+    /// Lets the kernel queue a fast upload's larger batches, or no longer.
+    fn set_fast(&mut self, _is_fast: bool) {}
+
     /// Called from the thread that will poll it from now on.
     fn follow_task(&mut self) {}
 

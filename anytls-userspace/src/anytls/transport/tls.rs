@@ -12,8 +12,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::interface::{Delivery, SocketId, Transport};
 use crate::flow::Error;
-use crate::flow::buffer::{self, Spill};
-use crate::net::socket::{self, BudgetedStream};
+use crate::flow::buffer::{self, FAST_BATCH, Spill};
+use crate::net::socket::{self, BudgetedStream, UNSENT_LIMIT};
 use crate::net::tls::{Records, Secured, record_length};
 use crate::stats::Gauge;
 
@@ -183,6 +183,13 @@ impl Transport for TlsTransport {
                 .map_or(0, |queued| written.saturating_sub(queued)),
             ignored_for: socket::ignored_for(stream).unwrap_or(None),
         }
+    }
+
+    fn set_fast(&mut self, is_fast: bool) {
+        let fast: Option<u32> = FAST_BATCH.try_into().ok().filter(|_| is_fast);
+        // A failure only costs speed.
+        let _ =
+            SockRef::from(&self.wire.stream).set_tcp_notsent_lowat(fast.unwrap_or(UNSENT_LIMIT));
     }
 
     fn follow_task(&mut self) {
