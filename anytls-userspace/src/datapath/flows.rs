@@ -1,5 +1,6 @@
 //! The daemon's part in the flow tables: filling them at start, and removing what has ended.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -52,10 +53,11 @@ impl Flows {
     /// Learns the flows that are open already. Those of an earlier run's `programs` keep their
     /// verdict, so a proxied connection is reset and does not leak; all others stay direct.
     pub fn inherit(&mut self, programs: &BTreeSet<u32>) {
+        let mut connections: Vec<(FlowKey, Flow)> = Vec::new();
         for maps in programs.iter().filter_map(|id| compatible_maps(*id)) {
-            let tables = [&mut self.tcp, &mut self.udp, &mut self.brief];
-            for (name, table) in NAMES.into_iter().zip(tables) {
-                let earlier = open::<FlowMap>(&maps, name);
+            let [tcp, udp, brief] = NAMES.map(|name| open::<FlowMap>(&maps, name));
+            connections.extend(tcp.iter().flat_map(entries));
+            for (earlier, table) in [(udp, &mut self.udp), (brief, &mut self.brief)] {
                 for (key, flow) in earlier.iter().flat_map(entries) {
                     let _ = table.insert(key, flow, BPF_NOEXIST);
                 }
@@ -67,26 +69,49 @@ impl Flows {
             ..Flow::default()
         };
         for key in saved::take() {
-            let table = if key.protocol == UDP {
-                &mut self.udp
+            if key.protocol == UDP {
+                let _ = self.udp.insert(key, proxied, BPF_NOEXIST);
             } else {
-                &mut self.tcp
-            };
-            let _ = table.insert(key, proxied, BPF_NOEXIST);
+                connections.push((key, proxied));
+            }
+        }
+        if !self.keep_latest(connections) {
+            tracing::warn!(
+                "earlier runs left too many connections: those silent the longest are forgotten"
+            );
         }
         self.keep_answered_direct();
+    }
+
+    /// An earlier run's connections are all dead, so they leave half of the table to new ones.
+    /// Returns whether all were kept.
+    fn keep_latest(&mut self, mut connections: Vec<(FlowKey, Flow)>) -> bool {
+        connections.sort_by_key(|(_, flow)| Reverse(flow.seen));
+        let mut room: usize = self.capacity / 2;
+        for (key, flow) in connections {
+            if self.tcp.get(&key, 0).is_err() {
+                let Some(left) = room.checked_sub(1) else {
+                    return false;
+                };
+                room = left;
+            }
+            // A saved flow gives way to its entry in a table, which knows its true age.
+            let _ = self.tcp.insert(key, flow, 0);
+        }
+        true
     }
 
     /// For a next run that cannot read the tables.
     pub fn save(&self) -> std::io::Result<()> {
         // The stop has just reset the open connections, and a device may have missed that.
         let now = now();
-        let recent = entries(&self.brief).filter(|(_, flow)| flow.idle(now) <= STOP_TICKS);
-        let all = entries(&self.tcp).chain(entries(&self.udp)).chain(recent);
-        saved::store(
-            all.filter(|(_, flow)| flow.proxied == 1)
-                .map(|(key, _)| key),
-        )
+        let just_reset = entries(&self.brief)
+            .filter(|(_, flow)| flow.idle(now) <= STOP_TICKS && flow.client_finished == 0);
+        let all = (entries(&self.tcp).chain(entries(&self.udp))).chain(just_reset);
+        let mut proxied: Vec<(FlowKey, Flow)> = all.filter(|(_, it)| it.proxied == 1).collect();
+        // The file has no ages, and its first flows are kept if there are too many.
+        proxied.sort_by_key(|(_, flow)| Reverse(flow.seen));
+        saved::store(proxied.into_iter().map(|(key, _)| key))
     }
 
     /// Makes the UDP flows direct that the kernel has carried both ways, unless they have a verdict.
@@ -275,6 +300,27 @@ mod tests {
         flows.expire_at(now);
         let left = ports(&flows.tcp);
         assert!(left.len() == MAX_FLOWS / 2 + 1 && !left.contains(&2));
+    }
+
+    #[test]
+    #[ignore = "needs root: `cargo xtask test` runs it"]
+    fn an_earlier_runs_connections_leave_half_of_the_table_free() {
+        let connection = |client_port: u16, seen: u32| -> (FlowKey, Flow) {
+            let (mut key, mut flow) = (FlowKey::default(), Flow::default());
+            (key.client_port, flow.seen) = (client_port, seen);
+            (key, flow)
+        };
+        for (count, kept) in [(4, 1..=4), (8, 5..=8)] {
+            let mut flows: Flows = Flows::new(&mut Object::load().unwrap()).unwrap();
+            flows.capacity = 8;
+            let mut earlier: Vec<(FlowKey, Flow)> =
+                (1..=count).map(|it| connection(it, it.into())).collect();
+            // The last one was saved too, and so seems to be new.
+            earlier.push(connection(count, 100));
+            assert_eq!(flows.keep_latest(earlier), count == 4);
+            let ages: BTreeSet<u32> = entries(&flows.tcp).map(|(_, flow)| flow.seen).collect();
+            assert_eq!(ages, kept.collect());
+        }
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::fmt::Write as _;
 use std::io::{Read, Write};
+use std::net::TcpStream;
 
 use xtask::lab::*;
 
@@ -78,6 +79,21 @@ fn a_connection_leaves_the_table_however_it_ends() {
     assert!(echo_on(&mut cut, 1).is_err());
     drop(cut);
     wait_until("an empty table", || router.bpf_map("anytls_tcp").is_empty());
+}
+
+#[test]
+fn a_restart_takes_over_only_the_connections_that_were_open() {
+    let home: Home = Home::new(Attach::Preferred);
+    let Lab { lan, router, .. } = &home.lab;
+    let gateway: Gateway = home.start();
+    let _open: TcpStream = lan.echo(ORIGIN.v4).unwrap();
+    for _ in 0..20 {
+        lan.download(ORIGIN.v4, 100).unwrap();
+    }
+    wait_until("one connection", || router.bpf_map("anytls_tcp").len() == 1);
+    assert!(gateway.stop().success());
+    let _gateway: Gateway = home.start();
+    assert_eq!(router.bpf_map("anytls_tcp").len(), 1);
 }
 
 #[test]
