@@ -1,5 +1,6 @@
 //! `anytls-gateway nodes`.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
@@ -73,12 +74,13 @@ pub fn run(out: &mut impl Write, socket: &Path, options: Options) -> Result<Exit
     let (value, lines, succeeded) = match action.unwrap_or(Action::List { group: None }) {
         Action::List { group } => {
             let mut overview = overview()?;
-            if let Some(name) = group {
-                narrow(&mut overview, &name)?;
-            }
+            let built_in: Vec<String> = match group {
+                Some(name) => narrow(&mut overview, &name)?,
+                None => Vec::new(),
+            };
             (
                 serde_json::to_value(&overview)?,
-                list(&overview, width),
+                list(&overview, &built_in, width),
                 true,
             )
         }
@@ -158,20 +160,26 @@ fn update(
         .collect())
 }
 
-fn narrow(overview: &mut Overview, name: &str) -> Result<()> {
+/// Returns the group's members that are neither nodes nor groups, such as DIRECT.
+fn narrow(overview: &mut Overview, name: &str) -> Result<Vec<String>> {
     let Some(group) = overview.groups.iter().find(|group| group.name == name) else {
         anyhow::bail!("no group is named `{name}`");
     };
-    let members = group.members.clone();
+    let mut members = group.members.clone();
     overview
         .groups
         .retain(|group| group.name == name || members.contains(&group.name));
     overview.nodes.retain(|node| members.contains(&node.name));
     overview.providers.clear();
-    Ok(())
+    let groups = overview.groups.iter().map(|group| &group.name);
+    let listed: BTreeSet<&String> = groups
+        .chain(overview.nodes.iter().map(|node| &node.name))
+        .collect();
+    members.retain(|member| !listed.contains(member));
+    Ok(members)
 }
 
-fn list(overview: &Overview, width: usize) -> Vec<String> {
+fn list(overview: &Overview, built_in: &[String], width: usize) -> Vec<String> {
     use Column::{Number, Text};
     let Overview {
         groups,
@@ -195,9 +203,12 @@ fn list(overview: &Overview, width: usize) -> Vec<String> {
         Number("STREAMS"),
         Text("LAST ERROR"),
     ];
+    let built_in =
+        (built_in.iter()).map(|name| [name, "built in", "-", "-", "-", "-", ""].map(Cell::from));
+    let node_rows: Vec<[Cell; 7]> = nodes.iter().map(node_row).chain(built_in).collect();
     let tables = [
         layout::table(group_columns, groups.iter().map(group_row).collect(), width),
-        layout::table(node_columns, nodes.iter().map(node_row).collect(), width),
+        layout::table(node_columns, node_rows, width),
         provider_table(providers, width),
     ];
     let filled: Vec<_> = tables.into_iter().filter(|lines| lines.len() > 1).collect();

@@ -186,6 +186,15 @@ fn a_selection_applies_to_new_flows_and_survives_a_kill() {
     let groups = "{name: g, type: select, proxies: [a, b, DIRECT]}";
     let (lab, servers, gateway) = pair(groups);
     let mut open = lab.lan.echo(ORIGIN.v4).unwrap();
+    let members: String = gateway.cli(&["nodes", "list", "g"]).unwrap();
+    let built_in: Vec<&str> = members
+        .lines()
+        .filter(|it| it.contains("built in"))
+        .collect();
+    assert!(
+        matches!(built_in[..], [row] if row.starts_with("DIRECT")),
+        "{members}"
+    );
     gateway.cli(&["nodes", "select", "g", "DIRECT"]).unwrap();
     assert_eq!(lab.lan.route(ORIGIN.v4).unwrap(), Route::Direct);
     assert_eq!(
