@@ -36,6 +36,7 @@ impl Setup {
         };
         let providers = Providers::load(&config, &mut node_warnings).map_err(place)?;
         let mut warnings = config_warnings.clone();
+        warnings.append(providers.list_warnings());
         warnings.append(node_warnings.clone());
         let rule_set = RuleSet::new(&config, in_force).map_err(place)?;
         for message in rule_set.warnings() {

@@ -22,28 +22,31 @@ impl Providers {
             .map(Provider::load)
             .map(Arc::new)
             .collect();
-        let (mut errors, mut skipped) = (Vec::new(), Vec::new());
         let mut about_nodes = Warnings::default();
         for provider in &providers {
-            let state = provider.state.lock();
-            let note = |note| format!("provider {}: {note}", quote(&provider.config.name));
-            errors.extend(state.error.clone().map(note));
-            skipped.extend(state.list.describe_skipped().map(note));
-            about_nodes.append(state.list.warnings.clone());
+            about_nodes.append(provider.list().warnings.clone());
         }
         let table = ExitTable::build(
             &Sources::new(config, providers.clone()),
             &ExitTable::default(),
         );
         if table.nodes().next().is_none() && !providers.iter().any(|it| it.is_awaited()) {
-            let mut causes = errors.into_iter().chain(skipped).chain(about_nodes.lines());
+            let notes = notes(&providers).into_iter().flat_map(|(_, notes)| notes);
+            let mut causes = notes.chain(about_nodes.lines());
             let cause = causes.next();
             return Err(Error::new(
                 cause.unwrap_or_else(|| "no provider has a node".into()),
             ));
         }
         warnings.append(table.warnings());
-        for (rank, mut notes) in [(Rank::Traffic, errors), (Rank::Notice, skipped)] {
+        warnings.append(about_nodes);
+        Ok(Self(providers))
+    }
+
+    /// The lists that could not be read, and the entries that were skipped.
+    pub fn list_warnings(&self) -> Warnings {
+        let mut warnings: Warnings = Warnings::default();
+        for (rank, mut notes) in notes(&self.0) {
             if notes.len() > MAX_NOTES {
                 let more = notes.split_off(MAX_NOTES).len();
                 notes.push(format!("and {more} more"));
@@ -52,11 +55,21 @@ impl Providers {
                 warnings.add(Warning::new(rank, notes.join("; ")));
             }
         }
-        warnings.append(about_nodes);
-        Ok(Self(providers))
+        warnings
     }
 
     pub fn all(&self) -> &[Arc<Provider>] {
         &self.0
     }
+}
+
+fn notes(providers: &[Arc<Provider>]) -> [(Rank, Vec<String>); 2] {
+    let (mut errors, mut skipped): (Vec<String>, Vec<String>) = (Vec::new(), Vec::new());
+    for provider in providers {
+        let state = provider.state.lock();
+        let note = |note| format!("provider {}: {note}", quote(&provider.config.name));
+        errors.extend(state.error.clone().map(note));
+        skipped.extend(state.list.describe_skipped().map(note));
+    }
+    [(Rank::Traffic, errors), (Rank::Notice, skipped)]
 }

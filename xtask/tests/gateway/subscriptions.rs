@@ -169,6 +169,7 @@ fn a_url_is_enough_and_its_quota_and_skipped_entries_show() {
             && line.contains("heartbeat")),
         "{report}"
     );
+    assert_eq!(report.matches("skipped 1").count(), 1, "{report}");
     let shown = [gateway.log(), overview(&gateway).to_string(), report].concat();
     assert!(!shown.contains("hunter2") && !shown.contains(PASSWORD));
 }

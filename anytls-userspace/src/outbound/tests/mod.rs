@@ -16,6 +16,7 @@ fn load(text: &str) -> Result<(ExitTable, Vec<String>), config::Error> {
     let mut warnings = Warnings::default();
     let config = config::from_text(text, Path::new(""), &mut warnings)?;
     let lists = Providers::load(&config, &mut warnings)?;
+    warnings.append(lists.list_warnings());
     Ok((
         ExitTable::build(&Sources::new(&config, lists.0), &ExitTable::default()),
         warnings.lines(),
