@@ -2,6 +2,7 @@
 //! could not move, which count against one budget.
 
 use std::cell::RefCell;
+use std::io::IoSlice;
 use std::thread::LocalKey;
 
 use crate::memory;
@@ -76,13 +77,23 @@ impl Spill {
     }
 
     pub fn push(&mut self, more: &[u8]) {
-        if self.bytes.capacity() - self.bytes.len() < more.len() {
+        self.push_all(&[IoSlice::new(more)]);
+    }
+
+    /// Grows at most once for all of `pieces`.
+    pub fn push_all(&mut self, pieces: &[IoSlice<'_>]) {
+        let length: usize = pieces.iter().map(|piece| piece.len()).sum();
+        if self.bytes.capacity() - self.bytes.len() < length {
             self.bytes.drain(..std::mem::take(&mut self.start));
             if self.over_budget() {
-                self.bytes.reserve_exact(more.len());
+                self.bytes.reserve_exact(length);
+            } else {
+                self.bytes.reserve(length);
             }
         }
-        self.bytes.extend_from_slice(more);
+        for piece in pieces {
+            self.bytes.extend_from_slice(piece);
+        }
         self.charge.set(self.bytes.capacity());
     }
 

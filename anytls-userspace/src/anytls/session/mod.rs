@@ -382,7 +382,7 @@ impl<'a> Session<'a> {
                 return Ok(0);
             }
             self.outbox
-                .send(cx, &mut *self.transport, self.server, &batch)?;
+                .send(cx, &mut *self.transport, self.server, &mut batch)?;
             self.liveness
                 .sent(self.now, self.transport.sent(), batch.payload() > 0);
             if batch.payload() > 0 {

@@ -12,6 +12,7 @@ use crate::anytls::wire::frame::{self, Command, HEADER, MAX_PAYLOAD};
 use crate::anytls::wire::settings;
 use crate::flow::buffer::FAST_BATCH;
 use crate::flow::{Endpoint, Error};
+use crate::net::tls::Plaintext;
 
 /// Control frames that may wait for a server that does not read.
 const MAX_CONTROL: usize = 64 * 1024;
@@ -85,7 +86,7 @@ impl Outbox {
         self.control.clear();
         self.control.shrink_to(KEPT_CAPACITY);
         Batch {
-            buffer: &mut buffer[..filled + limit],
+            buffer: &mut buffer[..=filled + limit],
             control: filled,
             filled,
             inner_headers: Default::default(),
@@ -100,30 +101,27 @@ impl Outbox {
         cx: &mut Context<'_>,
         transport: &mut dyn Transport,
         server: &ServerInfo,
-        batch: &Batch<'_>,
+        batch: &mut Batch<'_>,
     ) -> Result<(), Error> {
         if let Some(message) = self.authentication.take() {
-            transport.send(cx, &[&message])?;
+            transport.send(cx, &message)?;
         }
-        let pieces = &batch.pieces()[..=2 * batch.inner_count];
         let Some(packet) = self.packet else {
-            return transport.send(cx, pieces);
+            return batch.send_unpadded(cx, transport);
         };
         let scheme = server.scheme();
         if scheme.ends_by(packet) {
             self.packet = None;
-            return transport.send(cx, pieces);
+            return batch.send_unpadded(cx, transport);
         }
-        let bytes = &pieces.concat();
+        let bytes = &batch.plaintext().to_vec();
         let mut shape = |packet: u32, bytes: &[u8]| {
             self.packet = Some(packet + 1);
             if scheme.ends_by(packet) {
-                return transport.send(cx, &[bytes]);
+                return transport.send(cx, bytes);
             }
             let mut rng = fastrand::Rng::new();
-            scheme.shape(packet, bytes, &mut rng, |record| {
-                transport.send(cx, &[record])
-            })
+            scheme.shape(packet, bytes, &mut rng, |record| transport.send(cx, record))
         };
         match (packet, bytes.split_at(batch.control)) {
             (OPENING | FIRST_PAYLOAD, (control, [])) => shape(OPENING, control),
@@ -138,6 +136,7 @@ impl Outbox {
 
 /// One packet's frames, built in place.
 pub struct Batch<'a> {
+    /// Its last byte stays free, for sealing.
     buffer: &'a mut [u8],
     /// Where the control frames end.
     control: usize,
@@ -154,15 +153,23 @@ impl Batch<'_> {
         self.filled + self.inner_count * HEADER
     }
 
-    /// The buffer's parts, with an inner header between each two.
-    fn pieces(&self) -> [&[u8]; 2 * MAX_INNER_HEADERS + 1] {
-        let (mut pieces, mut start) = ([&[][..]; _], 0);
-        for (index, (at, header)) in self.inner_headers[..self.inner_count].iter().enumerate() {
-            (pieces[2 * index], pieces[2 * index + 1]) = (&self.buffer[start..*at], header);
-            start = *at;
+    fn plaintext(&mut self) -> Plaintext<'_, HEADER> {
+        Plaintext {
+            buffer: &mut self.buffer[..=self.filled],
+            insertions: &self.inner_headers[..self.inner_count],
         }
-        pieces[2 * self.inner_count] = &self.buffer[start..self.filled];
-        pieces
+    }
+
+    fn send_unpadded(
+        &mut self,
+        cx: &mut Context<'_>,
+        transport: &mut dyn Transport,
+    ) -> Result<(), Error> {
+        // Such a packet has no inner header, and is cheaper to copy than to write in pieces.
+        if self.filled <= MAX_PAYLOAD {
+            return transport.send(cx, &self.buffer[..self.filled]);
+        }
+        transport.send_in_place(cx, self.plaintext())
     }
 
     /// How many stream bytes it holds.
@@ -172,7 +179,7 @@ impl Batch<'_> {
 
     /// How many stream bytes can be added at once.
     pub fn room(&self) -> usize {
-        let free = self.buffer.len() - self.len();
+        let free = self.buffer.len() - 1 - self.len();
         free.saturating_sub(HEADER * (free / MAX_PAYLOAD + 1))
             .min(self.turn)
     }
@@ -241,7 +248,7 @@ mod tests {
                 while batch.room() > 0 {
                     batch.push(1, &sent[batch.payload()..]);
                 }
-                (batch.pieces().concat(), batch.payload())
+                (batch.plaintext().to_vec(), batch.payload())
             });
             let (mut decoder, mut rest): (Decoder, &[u8]) = (Decoder::default(), &wire);
             let mut received: Vec<u8> = Vec::new();

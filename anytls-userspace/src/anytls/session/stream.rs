@@ -269,9 +269,7 @@ impl Stream {
                 Poll::Pending => {}
             }
         }
-        for piece in pieces {
-            self.backlog.push(piece);
-        }
+        self.backlog.push_all(pieces);
         !self.backlog.is_empty()
     }
 

@@ -47,10 +47,10 @@ impl Transport for Reflection {
         }
     }
 
-    fn send(&mut self, _: &mut Context<'_>, pieces: &[&[u8]]) -> Result<(), Error> {
+    fn send(&mut self, _: &mut Context<'_>, plain: &[u8]) -> Result<(), Error> {
         self.writes += 1;
         if self.writes > 2 {
-            self.bytes.extend(pieces.iter().copied().flatten());
+            self.bytes.extend(plain);
         }
         Ok(())
     }

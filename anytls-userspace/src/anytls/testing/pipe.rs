@@ -53,8 +53,7 @@ impl Transport for Pipe {
         })
     }
 
-    fn send(&mut self, cx: &mut Context<'_>, pieces: &[&[u8]]) -> Result<(), Error> {
-        let plain = &pieces.concat();
+    fn send(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> Result<(), Error> {
         self.link.lock().records.push(plain.len());
         self.unsent.extend_from_slice(plain);
         let _ = self.poll_flush(cx)?;

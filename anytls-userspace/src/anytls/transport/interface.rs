@@ -6,8 +6,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::anytls::remembered::Remembered;
+use crate::anytls::wire::frame::HEADER;
 use crate::flow::Error;
 use crate::net::BoxFuture;
+use crate::net::tls::Plaintext;
 
 /// Opens connections to one node, within a bounded time.
 pub trait Connector: Send + Sync + 'static {
@@ -41,8 +43,17 @@ pub trait Transport: Send {
         limit: usize,
     ) -> Poll<Result<usize, Error>>;
 
-    /// Takes all of `pieces`, starting a new record; what the network refuses waits for a flush.
-    fn send(&mut self, cx: &mut Context<'_>, pieces: &[&[u8]]) -> Result<(), Error>;
+    /// Takes all of `plain`, starting a new record; what the network refuses waits for a flush.
+    fn send(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> Result<(), Error>;
+
+    /// The same for a write so large that a copy matters.
+    fn send_in_place(
+        &mut self,
+        cx: &mut Context<'_>,
+        plain: Plaintext<'_, HEADER>,
+    ) -> Result<(), Error> {
+        self.send(cx, &plain.to_vec())
+    }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
 

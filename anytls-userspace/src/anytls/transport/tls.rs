@@ -1,7 +1,7 @@
 //! TLS records in borrowed buffers: one large read or write covers many of them, and a quiet
 //! connection holds none.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::ops::RangeInclusive;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -11,10 +11,11 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::interface::{Delivery, SocketId, Transport};
+use crate::anytls::wire::frame::HEADER;
 use crate::flow::Error;
 use crate::flow::buffer::{self, FAST_BATCH, Spill};
 use crate::net::socket::{self, BudgetedStream, UNSENT_LIMIT};
-use crate::net::tls::{Records, Secured, record_length};
+use crate::net::tls::{Plaintext, Records, Secured, record_length};
 use crate::stats::Gauge;
 
 /// Seconds of silence before a TCP keepalive. Middleboxes are known to forget a connection after
@@ -110,20 +111,21 @@ impl TlsTransport {
     ) -> Result<(), Error> {
         buffer::with_cipher(|out| {
             let length = seal(&mut self.records, out)?;
-            self.wire.write(cx, &out[..length])
+            self.wire.write(cx, &mut [IoSlice::new(&out[..length])])
         })
     }
 }
 
 impl Wire {
-    fn write(&mut self, cx: &mut Context<'_>, mut records: &[u8]) -> Result<(), Error> {
+    fn write(&mut self, cx: &mut Context<'_>, mut pieces: &mut [IoSlice<'_>]) -> Result<(), Error> {
         if self.unsent.is_empty()
-            && let Poll::Ready(count) = Pin::new(&mut self.stream).poll_write(cx, records)?
+            && let Poll::Ready(count) =
+                Pin::new(&mut self.stream).poll_write_vectored(cx, pieces)?
         {
             self.written += count as u64;
-            records = &records[count..];
+            IoSlice::advance_slices(&mut pieces, count);
         }
-        self.unsent.push(records);
+        self.unsent.push_all(pieces);
         Ok(())
     }
 }
@@ -147,8 +149,19 @@ impl Transport for TlsTransport {
         }
     }
 
-    fn send(&mut self, cx: &mut Context<'_>, pieces: &[&[u8]]) -> Result<(), Error> {
-        self.write_with(cx, |records, out| records.seal(pieces, out))
+    fn send(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> Result<(), Error> {
+        self.write_with(cx, |records, out| records.seal(plain, out))
+    }
+
+    fn send_in_place(
+        &mut self,
+        cx: &mut Context<'_>,
+        plain: Plaintext<'_, HEADER>,
+    ) -> Result<(), Error> {
+        buffer::with_cipher(|out| {
+            let mut pieces: Vec<IoSlice<'_>> = self.records.seal_in_place(plain, out)?;
+            self.wire.write(cx, &mut pieces)
+        })
     }
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {

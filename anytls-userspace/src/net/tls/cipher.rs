@@ -1,6 +1,6 @@
 //! One direction's key, which seals or opens a record where it lies.
 
-use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
+use ring::aead::{self, Aad, LessSafeKey, Nonce, Tag, UnboundKey};
 use rustls::{ConnectionTrafficSecrets as Secrets, Error, PeerMisbehaved};
 
 pub const HEADER: usize = 5;
@@ -49,9 +49,23 @@ impl Cipher {
     /// Returns the record's length.
     pub fn seal(&mut self, kind: u8, length: usize, out: &mut [u8]) -> Result<usize, Error> {
         let (lead, rest) = out.split_at_mut(self.lead());
+        let (sealed, tag): (usize, Tag) = self.seal_apart(kind, lead, &mut rest[..=length])?;
+        rest[sealed..][..TAG].copy_from_slice(tag.as_ref());
+        Ok(lead.len() + sealed + TAG)
+    }
+
+    /// Fills `lead`, and seals the plaintext in `body`, whose last byte is spare. Returns the
+    /// length of the ciphertext there, and the tag that ends the record.
+    pub fn seal_apart(
+        &mut self,
+        kind: u8,
+        lead: &mut [u8],
+        body: &mut [u8],
+    ) -> Result<(usize, Tag), Error> {
+        let length: usize = body.len() - 1;
         // TLS 1.3 hides the kind behind the plaintext.
-        rest[length] = kind;
-        let (sealed, rest) = rest.split_at_mut(length + usize::from(self.is_tls13));
+        body[length] = kind;
+        let sealed: &mut [u8] = &mut body[..length + usize::from(self.is_tls13)];
         let shown = if self.is_tls13 {
             APPLICATION_DATA
         } else {
@@ -69,9 +83,8 @@ impl Cipher {
         let tag = (self.key)
             .seal_in_place_separate_tag(Nonce::assume_unique_for_key(nonce), aad, sealed)
             .map_err(|_| Error::EncryptError)?;
-        rest[..TAG].copy_from_slice(tag.as_ref());
         self.sequence += 1;
-        Ok(lead.len() + sealed.len() + TAG)
+        Ok((sealed.len(), tag))
     }
 
     /// Opens the whole record that is `buffer[start..]`, and leaves its plaintext at the front of

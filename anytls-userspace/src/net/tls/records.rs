@@ -3,7 +3,8 @@
 //!
 //! rustls would allocate and copy each record. It still derives the keys and keeps the tickets.
 
-use std::ops::ControlFlow;
+use std::io::IoSlice;
+use std::ops::{ControlFlow, Range};
 
 use rustls::client::{ClientConnectionData, UnbufferedClientConnection};
 use rustls::kernel::KernelConnection;
@@ -11,6 +12,7 @@ use rustls::{AlertDescription, Error, InvalidMessage, PeerMisbehaved, SupportedC
 
 use super::cipher::{APPLICATION_DATA, Cipher, MAX_PLAINTEXT, MAX_RECORD, record_length};
 use super::hello::MESSAGE_HEADER;
+use super::plaintext::Plaintext;
 
 const ALERT: u8 = 21;
 const HANDSHAKE: u8 = 22;
@@ -76,30 +78,56 @@ impl Records {
         })
     }
 
-    /// Writes `pieces` to `out` as few records, and returns their length.
-    pub fn seal(&mut self, pieces: &[&[u8]], out: &mut [u8]) -> Result<usize, Error> {
-        // A long upload may be answered by nothing but key updates.
-        self.empty = 0;
-        let (mut length, mut filled) = (0, 0);
-        for mut piece in pieces.iter().copied() {
-            while !piece.is_empty() {
-                if filled == 0 {
-                    length += self.renew_key_if_due(&mut out[length..])?;
-                }
-                let part;
-                (part, piece) = piece.split_at(piece.len().min(MAX_PLAINTEXT - filled));
-                out[length + self.sealing.lead() + filled..][..part.len()].copy_from_slice(part);
-                filled += part.len();
-                if filled == MAX_PLAINTEXT {
-                    length += (self.sealing).seal(APPLICATION_DATA, filled, &mut out[length..])?;
-                    filled = 0;
-                }
-            }
-        }
-        if filled > 0 {
-            length += (self.sealing).seal(APPLICATION_DATA, filled, &mut out[length..])?;
+    /// Writes `plain` to `out` as few records, and returns their length.
+    pub fn seal(&mut self, plain: &[u8], out: &mut [u8]) -> Result<usize, Error> {
+        let mut length: usize = 0;
+        for part in plain.chunks(MAX_PLAINTEXT) {
+            length += self.prepare_for_data(&mut out[length..])?;
+            length += self.seal_one(APPLICATION_DATA, part, &mut out[length..])?;
         }
         Ok(length)
+    }
+
+    /// Makes the same records with almost no copy, and returns their pieces in order. Only the
+    /// two ends of each record are put in `out`.
+    pub fn seal_in_place<'a, const N: usize>(
+        &mut self,
+        Plaintext { buffer, insertions }: Plaintext<'a, N>,
+        out: &'a mut [u8],
+    ) -> Result<Vec<IoSlice<'a>>, Error> {
+        let mut insertions = insertions.iter().peekable();
+        // Each record's part in `buffer`, and how much of `out` goes before it.
+        let mut bodies: Vec<(usize, Range<usize>)> = Vec::new();
+        let (mut start, mut used, length): (usize, usize, usize) = (0, 0, buffer.len() - 1);
+        while start < length {
+            if let Some((at, bytes)) = insertions.next_if(|(at, _)| *at < start + MAX_PLAINTEXT) {
+                buffer.copy_within(start..*at, start - N);
+                buffer[at - N..*at].copy_from_slice(bytes);
+                start -= N;
+            }
+            let end: usize = length.min(start + MAX_PLAINTEXT);
+            used += self.prepare_for_data(&mut out[used..])?;
+            let lead: &mut [u8] = &mut out[used..][..self.sealing.lead()];
+            used += lead.len();
+            let borrowed: u8 = buffer[end];
+            let (sealed, tag) =
+                (self.sealing).seal_apart(APPLICATION_DATA, lead, &mut buffer[start..=end])?;
+            // The record's last bytes move to `out`, which makes room for an insertion in the next.
+            let moved: Range<usize> = end.saturating_sub(N).max(start)..start + sealed;
+            bodies.push((used, start..moved.start));
+            for part in [&buffer[moved], tag.as_ref()] {
+                out[used..][..part.len()].copy_from_slice(part);
+                used += part.len();
+            }
+            (buffer[end], start) = (borrowed, end);
+        }
+        let (mut pieces, mut from): (Vec<IoSlice<'a>>, usize) = (Vec::new(), 0);
+        for (to, body) in bodies {
+            pieces.extend([&out[from..to], &buffer[body]].map(IoSlice::new));
+            from = to;
+        }
+        pieces.push(IoSlice::new(&out[from..used]));
+        Ok(pieces)
     }
 
     /// Writes the last record to `out`, and returns its length.
@@ -112,7 +140,10 @@ impl Records {
         self.sealing.seal(kind, plain.len(), out)
     }
 
-    fn renew_key_if_due(&mut self, out: &mut [u8]) -> Result<usize, Error> {
+    /// Writes a key update to `out` if one is due, and returns its length.
+    fn prepare_for_data(&mut self, out: &mut [u8]) -> Result<usize, Error> {
+        // A long upload may be answered by nothing but key updates.
+        self.empty = 0;
         // The key's last record is kept for the update. We then ask for the server's too, since
         // those written in Go never renew a key by themselves.
         let asks = self.sealing.sequence + 1 >= self.limit;
@@ -230,9 +261,43 @@ mod tests {
 
     fn seal(client: &mut Records, plain: &[u8]) -> Result<Vec<u8>, Error> {
         let mut out = vec![0; plain.len() + 1024];
-        let (first, second) = plain.split_at(plain.len() / 3);
-        let length = client.seal(&[first, &[], second], &mut out)?;
+        let length = client.seal(plain, &mut out)?;
         Ok(out[..length].to_vec())
+    }
+
+    #[test]
+    fn sealing_in_place_gives_full_records_wherever_an_insertion_falls() {
+        let mut rng: fastrand::Rng = fastrand::Rng::with_seed(6);
+        for suite in suites() {
+            let (mut client, mut server) = secured(suite);
+            // Around the end of a record, the insertion and the last byte both cross into the next.
+            for first in 3 * MAX_PLAINTEXT - 9..3 * MAX_PLAINTEXT + 9 {
+                let second: usize = first + rng.usize(2 * MAX_PLAINTEXT + 1..4 * MAX_PLAINTEXT);
+                let end: usize = (second + 30).next_multiple_of(MAX_PLAINTEXT) - rng.usize(..20);
+                let mut buffer: Vec<u8> = vec![0; rng.choice([second + 1, end]).unwrap() + 1];
+                rng.fill(&mut buffer);
+                let plain: Plaintext<'_, 7> = Plaintext {
+                    buffer: &mut buffer,
+                    insertions: &[(first, *b"first.."), (second, *b"second.")],
+                };
+                let (sent, mut out): (Vec<u8>, [u8; 1024]) = (plain.to_vec(), [0; _]);
+                let (before, renews): (u64, bool) = (
+                    client.sealing.sequence,
+                    suite.tls13().is_some() && rng.bool(),
+                );
+                client.limit = if renews { 4 } else { u64::MAX };
+                let pieces: Vec<IoSlice<'_>> = client.seal_in_place(plain, &mut out).unwrap();
+                let wire: Vec<u8> = pieces.iter().flat_map(|it| it.to_vec()).collect();
+                assert!(receive(&mut server, &wire) == sent, "{suite:?} {first}");
+                let (after, records) =
+                    (client.sealing.sequence, sent.len().div_ceil(MAX_PLAINTEXT));
+                assert!(if renews {
+                    after < 4
+                } else {
+                    after == before + records as u64
+                });
+            }
+        }
     }
 
     #[test]
