@@ -199,10 +199,12 @@ impl Transport for TlsTransport {
     }
 
     fn set_fast(&mut self, is_fast: bool) {
-        let fast: Option<u32> = FAST_BATCH.try_into().ok().filter(|_| is_fast);
-        // A failure only costs speed.
-        let _ =
-            SockRef::from(&self.wire.stream).set_tcp_notsent_lowat(fast.unwrap_or(UNSENT_LIMIT));
+        let limit: usize = if is_fast {
+            FAST_BATCH
+        } else {
+            UNSENT_LIMIT as usize
+        };
+        self.wire.stream.set_unsent_limit(limit);
     }
 
     fn follow_task(&mut self) {

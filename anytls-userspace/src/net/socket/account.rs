@@ -44,6 +44,7 @@ pub struct Account {
     /// Bytes moved since the last review, and how many call for the next. By [`Direction`].
     unreviewed: [AtomicUsize; 2],
     step: [AtomicUsize; 2],
+    unsent_limit: AtomicUsize,
     /// Since the last audit.
     has_moved: AtomicBool,
     is_send_reviewed: AtomicBool,
@@ -85,6 +86,7 @@ impl Account {
             device,
             unreviewed: Default::default(),
             step: [FIRST_STEP; 2].map(AtomicUsize::new),
+            unsent_limit: (UNSENT_LIMIT as usize).into(),
             has_moved: true.into(),
             is_send_reviewed: false.into(),
             is_send_small: false.into(),
@@ -152,6 +154,12 @@ impl Account {
         }
     }
 
+    /// Grants the send buffer anew, for a socket that may now queue this many unsent bytes.
+    pub fn set_unsent_limit(&self, bytes: usize) {
+        self.unsent_limit.store(bytes, Relaxed);
+        self.review(Send);
+    }
+
     /// Before a write. Returns whether it must be a packet of its own for the buffer's size to hold.
     #[inline]
     pub fn prepare_write(&self, bytes: impl FnOnce() -> usize) -> bool {
@@ -181,6 +189,7 @@ impl Account {
             SMALL[index]
         };
         let allowed = unproven.max(proven).max(least);
+        let unsent: usize = self.unsent_limit.load(Relaxed);
         let (grant, is_fixed) = match direction {
             Receive => {
                 let tuned = side.fixed.map_or(buffer.size, |fixed| fixed.tuned);
@@ -190,9 +199,7 @@ impl Account {
                 )
             }
             // Its size means little, since the kernel queues only what is in flight or unsent.
-            Send if 2 * (buffer.queued + UNSENT_LIMIT as usize) <= allowed => {
-                (buffer.queued + UNSENT_LIMIT as usize, false)
-            }
+            Send if 2 * (buffer.queued + unsent) <= allowed => (buffer.queued + unsent, false),
             Send => ((2 * buffer.queued).clamp(least, allowed), true),
         };
         let claim = Claim {

@@ -62,6 +62,17 @@ impl BudgetedStream {
         }
     }
 
+    /// In place of [`super::UNSENT_LIMIT`]. A failure only costs speed.
+    pub fn set_unsent_limit(&self, bytes: usize) {
+        if let Ok(limit) = u32::try_from(bytes)
+            && SockRef::from(&self.stream)
+                .set_tcp_notsent_lowat(limit)
+                .is_ok()
+        {
+            self.account.0.set_unsent_limit(bytes);
+        }
+    }
+
     /// For bytes that have moved by other means than reading and writing this.
     pub fn record(&self, direction: Direction, bytes: usize) {
         self.account.0.record(direction, bytes);

@@ -13,7 +13,7 @@ use super::account::KERNEL_COST;
 use super::budgeted::BudgetedStream;
 use super::buffers::{Direction, inspect, tune};
 use super::ledger::Ledger;
-use crate::memory::{Budget, MIB};
+use crate::memory::{Budget, Claim, MIB};
 
 /// A connection from `device`, on which we have written all that a client which never reads takes.
 async fn stalled(ledger: &Ledger, device: u8) -> (BudgetedStream, TcpStream) {
@@ -63,6 +63,18 @@ async fn stalled_sockets_keep_to_a_small_budget_and_are_left_alone_under_a_large
         drop(all);
         assert_eq!(budget.usage().total, 12 * MIB);
     }
+}
+
+#[tokio::test]
+async fn a_higher_unsent_limit_is_granted_before_it_fills() {
+    let budget: &Budget = Budget::for_test(4096, 12);
+    let (ours, _client): (BudgetedStream, TcpStream) = stalled(&Ledger::new(budget), 1).await;
+    let left_to_others = || budget.unproven_allowance(Claim::default());
+    ours.set_unsent_limit(super::UNSENT_LIMIT as usize);
+    let before: usize = left_to_others();
+    ours.set_unsent_limit(MIB);
+    assert!(left_to_others() < before);
+    assert_eq!(SockRef::from(&ours).tcp_notsent_lowat().unwrap(), 1 << 20);
 }
 
 #[tokio::test]
