@@ -15,7 +15,7 @@ use aya::programs::loaded_programs;
 use nix::time::ClockId;
 
 use super::programs::{Object, flow_entries};
-use super::saved;
+use super::saved::{self, SavedFlows};
 
 const BPF_NOEXIST: u64 = 1;
 /// Keepalives refresh a live connection's entry. A dead one's is kept for a device that wakes up
@@ -68,7 +68,18 @@ impl Flows {
             proxied: 1,
             ..Flow::default()
         };
-        for key in saved::take() {
+        let SavedFlows { open, finished } = saved::take();
+        for key in finished {
+            let _ = (self.brief).insert(
+                key,
+                Flow {
+                    closed: 1,
+                    ..proxied
+                },
+                BPF_NOEXIST,
+            );
+        }
+        for key in open {
             if key.protocol == UDP {
                 let _ = self.udp.insert(key, proxied, BPF_NOEXIST);
             } else {
@@ -77,7 +88,7 @@ impl Flows {
         }
         if !self.keep_latest(connections) {
             tracing::warn!(
-                "earlier runs left too many connections: those silent the longest are forgotten"
+                "earlier runs left too many connections: those silent the longest are forgotten, and their late packets may go direct"
             );
         }
         self.keep_answered_direct();
@@ -87,31 +98,39 @@ impl Flows {
     /// Returns whether all were kept.
     fn keep_latest(&mut self, mut connections: Vec<(FlowKey, Flow)>) -> bool {
         connections.sort_by_key(|(_, flow)| Reverse(flow.seen));
-        let mut room: usize = self.capacity / 2;
+        let (mut room, mut kept_all): (usize, bool) = (self.capacity / 2, true);
         for (key, flow) in connections {
             if self.tcp.get(&key, 0).is_err() {
                 let Some(left) = room.checked_sub(1) else {
-                    return false;
+                    kept_all = false;
+                    continue;
                 };
                 room = left;
             }
             // A saved flow gives way to its entry in a table, which knows its true age.
             let _ = self.tcp.insert(key, flow, 0);
         }
-        true
+        kept_all
     }
 
     /// For a next run that cannot read the tables.
     pub fn save(&self) -> std::io::Result<()> {
         // The stop has just reset the open connections, and a device may have missed that.
         let now = now();
-        let just_reset = entries(&self.brief)
-            .filter(|(_, flow)| flow.idle(now) <= STOP_TICKS && flow.client_finished == 0);
-        let all = (entries(&self.tcp).chain(entries(&self.udp))).chain(just_reset);
+        let recent = entries(&self.brief).filter(|(_, flow)| flow.idle(now) <= STOP_TICKS);
+        let all = entries(&self.tcp).chain(entries(&self.udp)).chain(recent);
         let mut proxied: Vec<(FlowKey, Flow)> = all.filter(|(_, it)| it.proxied == 1).collect();
         // The file has no ages, and its first flows are kept if there are too many.
         proxied.sort_by_key(|(_, flow)| Reverse(flow.seen));
-        saved::store(proxied.into_iter().map(|(key, _)| key))
+        let mut flows: SavedFlows = SavedFlows::default();
+        for (key, flow) in proxied {
+            if flow.client_finished & flow.closed == 0 {
+                flows.open.push(key);
+            } else {
+                flows.finished.push(key);
+            }
+        }
+        saved::store(&flows)
     }
 
     /// Makes the UDP flows direct that the kernel has carried both ways, unless they have a verdict.
@@ -315,8 +334,8 @@ mod tests {
             flows.capacity = 8;
             let mut earlier: Vec<(FlowKey, Flow)> =
                 (1..=count).map(|it| connection(it, it.into())).collect();
-            // The last one was saved too, and so seems to be new.
-            earlier.push(connection(count, 100));
+            // They were saved too, which makes them seem new.
+            earlier.extend((1..=count).rev().map(|it| connection(it, 100)));
             assert_eq!(flows.keep_latest(earlier), count == 4);
             let ages: BTreeSet<u32> = entries(&flows.tcp).map(|(_, flow)| flow.seen).collect();
             assert_eq!(ages, kept.collect());

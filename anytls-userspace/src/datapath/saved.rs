@@ -14,41 +14,56 @@ use crate::file;
 const PATH: &str = "/var/run/anytls-gateway/flows.json";
 const VERSION: u32 = 1;
 
+/// The protocol, the client and the remote end.
+type Ends = (u32, SocketAddr, SocketAddr);
+
+#[derive(Default)]
+pub struct SavedFlows {
+    pub open: Vec<FlowKey>,
+    /// Connections whose clients had finished sending.
+    pub finished: Vec<FlowKey>,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Saved {
     version: u32,
-    /// The protocol, the client and the remote end.
-    flows: Vec<(u32, SocketAddr, SocketAddr)>,
+    flows: Vec<Ends>,
+    #[serde(default)]
+    finished: Vec<Ends>,
 }
 
-pub fn store(keys: impl Iterator<Item = FlowKey>) -> io::Result<()> {
-    let ends = |key: FlowKey| {
+pub fn store(flows: &SavedFlows) -> io::Result<()> {
+    let ends = |key: &FlowKey| -> Ends {
         let client = (IpAddr::from(key.client), key.client_port);
         let remote = (IpAddr::from(key.remote), key.remote_port);
         (key.protocol, client.into(), remote.into())
     };
     let saved = Saved {
         version: VERSION,
-        flows: keys.map(ends).collect(),
+        flows: flows.open.iter().map(ends).collect(),
+        finished: flows.finished.iter().map(ends).collect(),
     };
-    if saved.flows.is_empty() {
+    if saved.flows.is_empty() && saved.finished.is_empty() {
         return Ok(());
     }
     file::replace(Path::new(PATH), &serde_json::to_vec(&saved)?)
 }
 
 /// Reads them and removes the file.
-pub fn take() -> Vec<FlowKey> {
+pub fn take() -> SavedFlows {
     let bytes = std::fs::read(PATH).unwrap_or_default();
     let _ = std::fs::remove_file(PATH);
     let saved = serde_json::from_slice::<Saved>(&bytes).ok();
     let saved = saved.filter(|it| it.version == VERSION);
-    let key = |(protocol, client, remote): (u32, SocketAddr, SocketAddr)| FlowKey {
+    let key = |(protocol, client, remote): Ends| FlowKey {
         client: client.ip().into(),
         remote: remote.ip().into(),
         client_port: client.port(),
         remote_port: remote.port(),
         protocol,
     };
-    saved.into_iter().flat_map(|it| it.flows).map(key).collect()
+    saved.map_or_else(SavedFlows::default, |it| SavedFlows {
+        open: it.flows.into_iter().map(key).collect(),
+        finished: it.finished.into_iter().map(key).collect(),
+    })
 }

@@ -82,7 +82,7 @@ fn a_connection_leaves_the_table_however_it_ends() {
 }
 
 #[test]
-fn a_restart_takes_over_only_the_connections_that_were_open() {
+fn after_a_restart_closed_connections_are_known_but_take_no_lasting_room() {
     let home: Home = Home::new(Attach::Preferred);
     let Lab { lan, router, .. } = &home.lab;
     let gateway: Gateway = home.start();
@@ -94,6 +94,7 @@ fn a_restart_takes_over_only_the_connections_that_were_open() {
     assert!(gateway.stop().success());
     let _gateway: Gateway = home.start();
     assert_eq!(router.bpf_map("anytls_tcp").len(), 1);
+    assert!(!router.bpf_map("anytls_brief").is_empty());
 }
 
 #[test]
