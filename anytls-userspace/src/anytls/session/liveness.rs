@@ -23,11 +23,14 @@ const IDLE_LIMIT: Duration = Duration::from_secs(10);
 const SILENCE_LIMIT: Duration = Duration::from_mins(5);
 /// How long a client or a target may refuse to read.
 pub const STALL_LIMIT: Duration = Duration::from_mins(15);
-/// How often the kernel is asked about a session that is empty, or has bytes on the way.
-const WATCH: Duration = Duration::from_secs(10);
 const FIRST_POLL: Duration = Duration::from_millis(5);
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 const OVERDUE_POLL: Duration = Duration::from_secs(1);
+
+/// When the kernel is next asked about a session that is empty, or has bytes on the way.
+fn next_watch(now: Instant) -> Instant {
+    on_the_second(now + Duration::from_secs(10))
+}
 
 /// What counts as the answer to a heartbeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,7 +140,7 @@ impl Liveness {
     /// Makes sure that [`Self::check`] is due before long.
     pub fn watch(&mut self, now: Instant) {
         if self.next_check.is_none() {
-            (self.next_check, self.progress) = (Some(on_the_second(now + WATCH)), now);
+            (self.next_check, self.progress) = (Some(next_watch(now)), now);
         }
     }
 
@@ -190,7 +193,7 @@ impl Liveness {
             self.progress = now;
         }
         if self.heartbeats.is_empty() {
-            self.next_check = Some(on_the_second(now + WATCH));
+            self.next_check = Some(next_watch(now));
         }
         self.recover();
         round_trip
@@ -306,7 +309,7 @@ impl Liveness {
             (false, true) => self.recover(),
             _ => {}
         }
-        self.next_check = (uploading || ignored || !busy).then_some(on_the_second(now + WATCH));
+        self.next_check = (uploading || ignored || !busy).then_some(next_watch(now));
         Ok(())
     }
 
