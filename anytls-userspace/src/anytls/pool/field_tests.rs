@@ -166,7 +166,6 @@ async fn a_half_closed_client_gets_a_reply_that_pauses() {
 
 #[tokio::test(start_paused = true)]
 async fn loss_and_jitter_cost_no_flow_and_repeat_no_request() {
-    fastrand::seed(13);
     let rig = Rig::far(250);
     {
         let wire = &mut *rig.server.wire.lock();
@@ -365,7 +364,6 @@ async fn silent_connections_send_nothing_and_do_not_wake() {
 
 #[tokio::test(start_paused = true)]
 async fn a_server_that_hangs_up_on_every_session_causes_no_dial_storm() {
-    fastrand::seed(7);
     for life in [100, 1000, 6000] {
         let rig = Rig::far(100);
         rig.warm_up().await;
@@ -425,7 +423,9 @@ async fn odd_answers_to_heartbeats_cause_no_dials() {
             "{} dials, {mood:?}",
             rig.server.dials()
         );
-        // It may take one session to learn that no echo will come.
-        assert!(rig.counters.dead_sessions.get() <= u64::from(mood == Mood::NeverEchoes));
+        // Only a flow on a settled session shows that no echo will come. The first flow's session
+        // is new, and the second's may be a spare that has just been dialled.
+        let lost: u64 = if mood == Mood::NeverEchoes { 2 } else { 0 };
+        assert!(rig.counters.dead_sessions.get() <= lost, "{mood:?}");
     }
 }

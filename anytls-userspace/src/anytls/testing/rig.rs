@@ -33,6 +33,8 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(adjust: impl FnOnce(&mut PoolOptions)) -> Self {
+        // The pool's jitter and the wire's loss come from the thread's generator.
+        fastrand::seed(13);
         let mut options = PoolOptions::default();
         adjust(&mut options);
         let (server, counters) = (Arc::<Server>::default(), Arc::<Counters>::default());
