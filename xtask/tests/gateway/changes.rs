@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use xtask::lab::*;
 
+use crate::household::map_id;
 use crate::support::*;
 
 const SEED: u64 = 12;
@@ -204,16 +205,4 @@ fn no_flow_is_misrouted_by_any_mix_of_changes() {
         .router
         .sh(&format!("bpftool map dump id {settings}"));
     assert!(dump.contains(r#""block": 0"#), "{dump}");
-}
-
-/// Finds a map that is not pinned among the gateway's descriptors, since other labs have its name.
-fn map_id(lab: &Lab, gateway: &Gateway, name: &str) -> u32 {
-    let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", gateway.pid())).unwrap();
-    let mut ids = descriptors.filter_map(|entry| {
-        let info = fs::read_to_string(entry.ok()?.path()).ok()?;
-        let id = info.lines().find_map(|line| line.strip_prefix("map_id:"))?;
-        id.trim().parse().ok()
-    });
-    let show = |id: &u32| lab.router.sh(&format!("bpftool map show id {id}"));
-    ids.find(|id| show(id).contains(name)).expect("the map")
 }

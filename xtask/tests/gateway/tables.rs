@@ -92,9 +92,11 @@ fn after_a_restart_closed_connections_are_known_but_take_no_lasting_room() {
     }
     wait_until("one connection", || router.bpf_map("anytls_tcp").len() == 1);
     assert!(gateway.stop().success());
-    let _gateway: Gateway = home.start();
+    let gateway: Gateway = home.start();
     assert_eq!(router.bpf_map("anytls_tcp").len(), 1);
-    assert!(!router.bpf_map("anytls_brief").is_empty());
+    let brief: u64 = map_id(&home.lab, &gateway, "anytls_brief");
+    let dump: String = router.sh(&format!("bpftool map dump id {brief}"));
+    assert!(dump.contains(r#""closed": 1"#), "{dump}");
 }
 
 #[test]
