@@ -61,6 +61,8 @@ pub struct Session<'a> {
     /// Streams whose client has closed and most likely wants no more, oldest first. The pool no
     /// longer counts them, so the session serves the next flow while they linger.
     lingering: VecDeque<Stream>,
+    /// Bytes that have come for no stream since the last one opened.
+    discarded: usize,
     last_id: u32,
     next_uploader: usize,
     receive_size: BatchSize,
@@ -104,6 +106,7 @@ impl<'a> Session<'a> {
             liveness: Liveness::new(now, version, patience),
             streams: Vec::new(),
             lingering: VecDeque::new(),
+            discarded: 0,
             last_id: 0,
             next_uploader: 0,
             receive_size: BatchSize::default(),
@@ -266,6 +269,7 @@ impl<'a> Session<'a> {
         } else if self.placement.is_away() {
             submission.flow.endpoint.follow_task();
         }
+        self.discarded = 0;
         let trusted = self.is_trusted_with(&submission);
         let heartbeat = self.heartbeat();
         self.last_id += 1;

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use super::Session;
 use super::handle::Event;
-use super::stream::{End, Stream};
+use super::stream::{DOWNLOAD, End, Stream};
 use crate::anytls::server_info::Version;
 use crate::anytls::wire::frame::{Command, Item};
 use crate::anytls::wire::padding::Scheme;
@@ -63,10 +63,11 @@ impl Session<'_> {
     /// Returns whether some of the bytes were left waiting.
     fn on_data(&mut self, cx: &mut Context<'_>, id: u32, pieces: &mut [IoSlice<'_>]) -> bool {
         self.on_stream_frame(id);
+        let length: usize = pieces.iter().map(|piece| piece.len()).sum();
         if self.active_stream(id).is_none() {
+            self.discard(length);
             return false;
         }
-        let length = pieces.iter().map(|piece| piece.len()).sum();
         for total in [
             &self.handle.bytes_down,
             &self.server.bytes_down,
@@ -84,8 +85,19 @@ impl Session<'_> {
                     .ftp_ports
                     .add(self.now, device, port);
             }
-            stream.deliver(cx, pieces, self.now)
+            stream.deliver(cx, pieces, length, self.now)
         })
+    }
+
+    /// A FIN cannot call back what the server has queued for a stream. Closing the session does,
+    /// and a dial costs far less than the rest of a download that nobody wants.
+    fn discard(&mut self, length: usize) {
+        if self.streams.is_empty() && self.discarded < DOWNLOAD {
+            self.discarded += length;
+            if self.discarded >= DOWNLOAD {
+                self.owner.report(Event::Spent);
+            }
+        }
     }
 
     fn on_control(&mut self, command: Command, id: u32, payload: &[u8]) -> Result<(), Error> {

@@ -26,6 +26,10 @@ const OPENING_LIMIT: Duration = Duration::from_secs(10);
 /// AnyTLS has no half-close, and TCP does not tell it from a close. So after a client's end of
 /// input we listen on: briefly if it has had its answer, and longer if it has not.
 pub const LINGER: Duration = Duration::from_millis(1700);
+/// A reply of this size is a download, of which the server may have megabytes more on the way.
+pub const DOWNLOAD: usize = 256 * 1024;
+/// The silence after which a download has more likely ended than been given up by its client.
+const DOWNLOAD_GAP: Duration = Duration::from_millis(100);
 /// One wait for a reply. By its end, a keepalive has shown whether the path is up.
 const REPLY_WAIT: Duration = Duration::from_secs(30);
 /// The waits that an outage adds, since the server may retransmit only two minutes after its end.
@@ -66,6 +70,7 @@ pub struct Stream {
     /// When the client last sent bytes.
     spoke: Instant,
     uploaded: usize,
+    downloaded: usize,
     replied: bool,
     end: Option<End>,
 }
@@ -75,6 +80,8 @@ enum Input {
     Open,
     /// Ended, with nothing outstanding.
     Lingering,
+    /// The same, but a download may still be coming, and the session's next flow would wait for it.
+    AfterDownload,
     /// Ended; its bytes may still be leaving, or ours may yet draw a reset from a closed client.
     Settling {
         ended: Instant,
@@ -147,6 +154,7 @@ impl Stream {
             moved: now,
             input: Input::Open,
             uploaded: 0,
+            downloaded: 0,
             replied: false,
             end: None,
         }
@@ -205,12 +213,14 @@ impl Stream {
             Poll::Pending => return false,
             Poll::Ready(Err(error)) => self.fail(&error),
             Poll::Ready(Ok([])) => {
-                self.moved = now;
                 self.input = if self.outstanding {
                     Input::Settling { ended: now }
+                } else if self.downloaded >= DOWNLOAD && now - self.moved < DOWNLOAD_GAP {
+                    Input::AfterDownload
                 } else {
                     Input::Lingering
                 };
+                self.moved = now;
             }
             Poll::Ready(Ok(bytes)) => {
                 self.outstanding |= !is_tls_goodbye(bytes);
@@ -243,11 +253,13 @@ impl Stream {
         self.protocol == Protocol::FtpData && !self.replied
     }
 
-    /// Writes to the client, and keeps what it does not take. Returns whether any is kept.
+    /// Writes `length` bytes to the client, and keeps what it does not take. Returns whether any
+    /// is kept.
     pub fn deliver(
         &mut self,
         cx: &mut Context<'_>,
         mut pieces: &mut [IoSlice<'_>],
+        length: usize,
         now: Instant,
     ) -> bool {
         if self.end.is_some() {
@@ -255,6 +267,7 @@ impl Stream {
         }
         (self.heartbeat, self.cleared, self.replayable) = (None, true, false);
         (self.replied, self.outstanding) = (true, false);
+        self.downloaded = self.downloaded.saturating_add(length);
         if self.input != Input::Open {
             self.input = Input::Settling { ended: now };
         }
@@ -345,6 +358,7 @@ impl Stream {
             _ if !self.backlog.is_empty() => STALL_LIMIT,
             Input::Open => return None,
             Input::Lingering => LINGER,
+            Input::AfterDownload => DOWNLOAD_GAP,
             Input::Settling { .. } if self.is_ftp_upload() => FTP_SETTLE,
             Input::Settling { .. } => SETTLE,
             Input::AwaitingReply { .. } => REPLY_WAIT,
@@ -368,6 +382,7 @@ impl Stream {
         }
         match self.input {
             _ if !self.backlog.is_empty() => self.end(End::Failed(Error::Stalled)),
+            Input::AfterDownload => self.input = Input::Lingering,
             Input::Settling { ended } if now - ended < STALL_LIMIT => {
                 self.check_client();
                 self.moved = now;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::Instant;
 
-use crate::anytls::testing::{Connection, HELLO, Mood, Opening, Rig, pass, port};
+use crate::anytls::testing::{Client, Connection, HELLO, Mood, Opening, Rig, pass, port};
 use crate::anytls::wire::frame::Command;
 use crate::flow::{Error, Sharing};
 use crate::memory::budget;
@@ -179,6 +179,56 @@ async fn a_paused_reader_holds_little_hears_no_heartbeat_and_resumes_intact() {
         [0]
     );
     client.expect_flood().await;
+}
+
+/// A client that has read the first megabyte of a download, and all that has come so far.
+async fn downloading(round_trip: u64) -> (Rig, Client) {
+    let rig: Rig = Rig::lean(4);
+    {
+        let wire = &mut *rig.server.wire.lock();
+        (wire.round_trip, wire.rate) = (Duration::from_millis(round_trip), Some(4 << 20));
+    }
+    let mut client: Client = rig.open(port::FLOOD);
+    client.io.read_exact(&mut vec![0; 1 << 20]).await.unwrap();
+    (rig, client)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_download_that_is_given_up_closes_its_session_if_much_more_is_coming() {
+    for (round_trip, is_kept) in [(10, true), (200, false)] {
+        let (rig, client): (Rig, Client) = downloading(round_trip).await;
+        client.task.abort();
+        pass(1000).await;
+        assert_eq!(rig.server.map(Connection::is_open), [is_kept]);
+        assert_eq!(rig.counters.dead_sessions.get(), 0);
+        rig.echoing().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_flow_queues_behind_a_download_whose_client_has_just_closed() {
+    let (rig, mut client): (Rig, Client) = downloading(200).await;
+    client.io.shutdown().await.unwrap();
+    // The session sees the end of input, and no more of the download.
+    for _ in 0..10 {
+        tokio::task::yield_now().await;
+    }
+    let _next: Client = rig.echoing().await;
+    assert_eq!(rig.server.map(|it| it.count(Command::Syn)), [1, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_session_is_free_soon_after_a_finished_download() {
+    let rig: Rig = Rig::lean(4);
+    let mut client: Client = rig.open(port::ECHO);
+    for _ in 0..40 {
+        client.echo(&[0; 8192]).await;
+    }
+    client.io.shutdown().await.unwrap();
+    pass(150).await;
+    rig.echoing().await;
+    assert_eq!(rig.server.dials(), 1);
+    assert_eq!(client.close().await, Ok(()));
 }
 
 #[tokio::test(start_paused = true)]
