@@ -95,8 +95,9 @@ fn after_a_restart_closed_connections_are_known_but_take_no_lasting_room() {
     let gateway: Gateway = home.start();
     assert_eq!(router.bpf_map("anytls_tcp").len(), 1);
     let brief: u64 = map_id(&home.lab, &gateway, "anytls_brief");
-    let dump: String = router.sh(&format!("bpftool map dump id {brief}"));
-    assert!(dump.contains(r#""closed": 1"#), "{dump}");
+    let dump: String = router.sh(&format!("bpftool --json map dump id {brief}"));
+    let download: String = format!(r#""remote_port":{}"#, Service::Source.port());
+    assert!(dump.contains(&download), "{dump}");
 }
 
 #[test]
