@@ -15,6 +15,7 @@ use crate::{datapath, logging};
 
 /// With the wait for flows, this stays under 3 s; procd kills after 5.
 const THREAD_LIMIT: Duration = Duration::from_millis(200);
+const SIGNAL_GAP: Duration = Duration::from_millis(100);
 
 /// Runs in the foreground until SIGTERM or SIGINT, or SIGUSR2 if another daemon is to follow.
 pub fn run(input: &Input, socket_path: &Path) -> Result<()> {
@@ -54,8 +55,7 @@ async fn serve(input: &Input, socket_path: &Path) -> Result<()> {
     };
     let is_restart = tokio::select! {
         biased;
-        _ = restart.recv() => true,
-        _ = terminate.recv() => false,
+        is_restart = told_to_stop(restart.recv(), terminate.recv()) => is_restart,
         _ = interrupt.recv() => false,
         () = datapath::watchdog(), if has_lan => false,
         () = changing => false,
@@ -65,6 +65,20 @@ async fn serve(input: &Input, socket_path: &Path) -> Result<()> {
     let _ = std::fs::remove_file(socket_path);
     info!("the gateway has stopped");
     Ok(())
+}
+
+/// Returns whether another daemon is to follow. For a restart, SIGTERM is sent just after SIGUSR2,
+/// and may be handled first.
+async fn told_to_stop(restart: impl Future, terminate: impl Future) -> bool {
+    let plain_stop = async {
+        terminate.await;
+        tokio::time::sleep(SIGNAL_GAP).await;
+    };
+    tokio::select! {
+        biased;
+        _ = restart => true,
+        () = plain_stop => false,
+    }
 }
 
 async fn start(input: &Input, socket_path: &Path) -> Result<(Gateway, Inbox)> {
@@ -92,4 +106,20 @@ async fn start(input: &Input, socket_path: &Path) -> Result<(Gateway, Inbox)> {
         Err(error) => *gateway.view.config_error.lock() = Some(error.to_string()),
     }
     Ok((gateway, inbox))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+
+    use tokio::time::sleep;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_restart_is_known_whichever_of_its_signals_is_handled_first() {
+        assert!(told_to_stop(ready(()), pending::<()>()).await);
+        assert!(told_to_stop(sleep(SIGNAL_GAP / 2), ready(())).await);
+        assert!(!told_to_stop(pending::<()>(), ready(())).await);
+    }
 }
