@@ -44,6 +44,8 @@ pub fn arm() -> Result<Machine> {
     let mut packages = vec!["coreutils", "grep", "mount", "netbase", "util-linux"];
     let programs = PROGRAMS.iter().chain(&GUEST_PROGRAMS);
     packages.extend(programs.map(|(_, package)| package));
+    // Every root has the static busybox, which conflicts with this one.
+    packages.retain(|package| *package != "busybox");
     let root = root("arm64", &packages)?;
     Ok(Machine {
         cpu: Cpu::Aarch64,
