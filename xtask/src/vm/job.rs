@@ -96,7 +96,10 @@ impl Job {
                         .args(["check", "-c"])
                         .arg(example),
                 )?;
-                follow(name, emulated("tests").args(self.selection.arguments()))?
+                let mut tests: Command = emulated("tests");
+                // The TLS transport asks for its socket's cookie, which qemu-user refuses.
+                tests.arg("--skip=anytls::transport::tls::");
+                follow(name, tests.args(self.selection.arguments()))?
             }
         };
         self.selection.count_passed(&output)
